@@ -26,16 +26,17 @@ _DANGLING = re.compile(r"(,|\b(a|an|the|of|and|or|with|for|to|in|on|at|by|from|i
 _WRAP_WIDTH = 45  # no system wraps lines shorter than this
 
 
-def _continues(before: str, line: str) -> bool:
-    "Whether `line` is the rest of a sentence that was wrapped after the line `before`."
+def _continues(parts: list[str], line: str) -> bool:
+    "Whether `line` is the rest of a sentence that was wrapped after the lines `parts`."
+    before = parts[-1]
     if not line or _MARKER.match(line) or re.match(r"[A-Z][\w /]{0,30}:(\s|$)", line):
         return False
     if len(before) < _WRAP_WIDTH:
         return bool(_DANGLING.search(before)) and line[0].islower()
     unfinished = not before.endswith((".", "?", "!", ":")) or _is_shortened(before.rsplit(" ", 1)[-1][:-1])
-    return bool(_DANGLING.search(before[-8:])) or (
-        unfinished and bool(re.match(r"[a-z(]|[A-Z]\. [a-z]|\[\*\*|___", line))
-    )
+    # In text that starts its sentences in lower case, a lower-case line is no sign of anything.
+    goes_on = not parts[0][0].islower() and bool(re.match(r"[a-z(]|[A-Z]\. [a-z]|\[\*\*|___", line))
+    return bool(_DANGLING.search(before[-8:])) or (unfinished and goes_on)
 
 
 def _unwrapped(lines: Iterable[str]) -> Iterator[str]:
@@ -43,11 +44,11 @@ def _unwrapped(lines: Iterable[str]) -> Iterator[str]:
     parts: list[str] = []
     for raw in lines:
         line = " ".join(raw.split())
-        if parts and not _continues(parts[-1], line):
+        if parts and not _continues(parts, line):
             yield " ".join(parts)
             parts = []
-        if line:
-            parts.append(line[marker.end() :] if (marker := _MARKER.match(line)) else line)
+        if item := line[marker.end() :] if (marker := _MARKER.match(line)) else line:
+            parts.append(item)
     if parts:
         yield " ".join(parts)
 
@@ -88,8 +89,7 @@ def _sentences(lines: Iterable[str]) -> Iterator[str]:
                 if not re.fullmatch(r"\d{1,2}", before):  # the number of the next item in such a list
                     yield text[start : stop.end() - 1]
                 start = stop.end()
-        if text:
-            yield text[start:]
+        yield text[start:]
 
 
 def split_sentences(text: str) -> list[str]:

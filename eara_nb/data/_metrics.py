@@ -26,7 +26,7 @@ class ConstantError(InputError):
     "A correlation is undefined, because the labels or the predictions are all the same."
 
 
-def _aligned(gold: ArrayLike, predicted: ArrayLike, dtype: type) -> tuple[NDArray[Any], NDArray[Any]]:
+def _aligned(gold: ArrayLike, predicted: ArrayLike, dtype: type[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     try:
         left, right = np.asarray(gold, dtype=dtype), np.asarray(predicted, dtype=dtype)
     except (ValueError, TypeError):
@@ -53,13 +53,13 @@ def _varied(gold: ArrayLike, predicted: ArrayLike) -> tuple[Floats, Floats]:
 def _unit(values: Floats) -> Floats:
     centred = values - values.mean()
     centred /= np.abs(centred).max()  # so that squaring neither overflows nor vanishes
-    return centred / np.linalg.norm(centred)
+    return np.asarray(centred / np.linalg.norm(centred))
 
 
 def _ranks(values: Floats) -> Floats:
     "Ranks from 1, with tied values sharing their mean rank."
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[which]
+    return np.asarray(counts.cumsum() - (counts - 1) / 2)[which]
 
 # %% ../../nbs/07_metrics.ipynb #264bf13f
 def pearson(gold: ArrayLike, predicted: ArrayLike) -> float:
@@ -87,8 +87,7 @@ def bias(gold: ArrayLike, predicted: ArrayLike) -> float:
 # %% ../../nbs/07_metrics.ipynb #339b2cad
 def _class_codes(gold: ArrayLike, predicted: ArrayLike) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     "Both sides as whole numbers from 0, under one numbering."
-    left, right = np.asarray(gold), np.asarray(predicted)
-    are_codes = left.dtype.kind == right.dtype.kind == "i"
+    are_codes = np.asarray(gold).dtype.kind == np.asarray(predicted).dtype.kind == "i"  # faster than objects
     left, right = _aligned(gold, predicted, int if are_codes else object)
     if isinstance(left[0], str) != isinstance(right[0], str):
         raise InputError("Of the labels and the predictions, one side is words and the other is numbers.")

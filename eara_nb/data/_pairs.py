@@ -102,7 +102,7 @@ _SENTENCE_NAMES = [
     ("evidence", "claim"),
 ]
 _LABEL_NAMES = {"label", "labels", "score", "gold", "goldlabel", "goldscore", "similarity", "similarityscore"}
-_NAME_THEM = "Name the two sentence columns, and the label's, with `columns`"
+_NAME_THEM = "Head them sentence1, sentence2 and label in the first row, or choose them with `columns`"
 
 
 def _sentence_columns(names: Sequence[str], source: object) -> list[str]:
@@ -122,7 +122,8 @@ def _label_column(names: Sequence[str], source: object) -> list[str]:
     found = [name for name in found if name_key(name) == "label"] or found
     if len(found) > 1:
         raise InputError(
-            f"{source} has several columns that could be the label: {describe_columns(found)}. {_NAME_THEM}."
+            f"{source} has several columns that could be the label: {describe_columns(found)}. "
+            "Rename the right one to label, or choose it with `columns`."
         )
     return found
 
@@ -174,12 +175,13 @@ def _validated(pairs: pd.DataFrame, places: Iterable[str]) -> pd.DataFrame:
     _set_places(pairs, places)
     for position, pair in enumerate(pairs[SENTENCES].itertuples(index=False, name=None)):
         for name, sentence in zip(SENTENCES, pair, strict=True):
-            if not isinstance(sentence, str):
-                raise InputError(f"{where(pairs, position)}: {name} is missing, or is not text.")
+            if not isinstance(sentence, str) or re.search(r"[\ud800-\udfff]", sentence):
+                raise InputError(f"{where(pairs, position)}: {name} is missing, or is not valid text.")
             if re.fullmatch(r"[\s\u200b\ufeff]*", sentence):
                 raise InputError(f"{where(pairs, position)}: {name} is empty. Fill it in, or remove the row.")
     if "label" in pairs:
         pairs["label"] = _labels(pairs["label"], partial(where, pairs))
+    pairs[SENTENCES] = pairs[SENTENCES].astype(str)
     return pairs
 
 # %% ../../nbs/02_pairs.ipynb #154c4f16
@@ -226,7 +228,8 @@ def _as_table(X: Any) -> pd.DataFrame:
     if isinstance(X, pd.DataFrame):
         if not X.columns.map(str).is_unique:
             raise InputError("The table has two columns of the same name. Rename one.")
-        return X.rename(columns=str)
+        is_unnamed = list(X.columns) == [0, 1, 2]
+        return X.set_axis([*SENTENCES, "label"], axis=1) if is_unnamed else X.rename(columns=str)
     if isinstance(X, str | bytes | os.PathLike | Mapping | set) or not isinstance(X, Iterable):
         raise InputError("Pairs are a DataFrame or a list of (sentence1, sentence2). For a file, use read_pairs.")
     rows = X.tolist() if isinstance(X, np.ndarray) else list(X)
@@ -256,7 +259,9 @@ def as_pairs(X: Any, y: Any = None, *, labelled: bool) -> pd.DataFrame:
     table = _as_table(X)
     source = table.attrs.get("source", "The table")
     own_labels = labelled and y is None
-    pairs = _arranged(table, _choose(table, source, None, own_labels), keep_label=own_labels)
+    only_sentences = table.shape[1] == 2 and not has_usual_name(table.columns)  # as in notes[["old", "new"]]
+    chosen = _choose(table, source, list(table.columns) if only_sentences else None, own_labels)
+    pairs = _arranged(table, chosen, keep_label=own_labels)
     if labelled:
         if pairs.empty:
             raise InputError("There are no pairs. Give at least one, with its label.")

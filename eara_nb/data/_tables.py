@@ -84,8 +84,8 @@ def file_kind(path: PathLike) -> str:
 Row = tuple[int, list[str]]  # the line that a row starts on, and its cells
 _LONGEST_CELL = 2**24
 _USUAL_NAME = re.compile(
-    r"(sentence|sent|text|question|premise|hypothesis|(gold)?(label|score)|(pair|row|note)?id|note|abstract"
-    r"|sectiontext|term|word|type|paraphrase|meaning|abbreviation)([0-9]|[ab])?"
+    r"(sentence|sent|text|question)[12ab]?|premise|hypothesis|evidence|claim|(gold)?(label|score)|(pair|row|note)?id"
+    r"|notes?|abstract|(section|note)text|term|word|type|paraphrase|meaning|abbreviation"
 )
 
 
@@ -178,7 +178,7 @@ def _csv_cell(value: Any) -> str:
 
 def write_csv(table: pd.DataFrame, handle: TextIO, header: bool = True) -> None:
     'Write `table` without its index, with no cell that a spreadsheet would run. Open a file with `newline=""`.'
-    for row in chain([table.columns] if header else [], table.itertuples(index=False, name=None)):
+    for row in chain([tuple(table.columns)] if header else [], table.itertuples(index=False, name=None)):
         handle.write(",".join(map(_csv_cell, row)) + "\n")
 
 # %% ../../nbs/01_tables.ipynb #9ceb01dd

@@ -1,0 +1,82 @@
+"""The published files in EARA_DATA, against a second reading by pandas."""
+
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from eara_nb.data import _downloads
+from eara_nb.data._corpora import read_corpus
+from eara_nb.data._datasets import load_dataset
+from eara_nb.data._pairs import read_pairs
+from eara_nb.data._splits import folds, sentence_groups
+
+NAMES = ["sentence1", "sentence2", "label"]
+TABS = {"sep": "\t", "quoting": csv.QUOTE_NONE}
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(open_data, monkeypatch):
+    monkeypatch.setattr(_downloads, "_download", lambda name, source: pytest.skip(f"EARA_DATA lacks {name}"))
+
+
+def by_pandas(files, **options):
+    return pd.concat(pd.read_csv(file, keep_default_na=False, **options) for file in files)
+
+
+def test_every_checksum(open_data):
+    present = [name for name in _downloads.SOURCES if (open_data / name).is_file()]
+    assert present and all(_downloads.fetch(name) == open_data / name for name in present)
+
+
+def test_biosses(open_data):
+    pairs, raw = load_dataset("biosses"), by_pandas(open_data.glob("biosses/*.tsv"), sep="\t")
+    assert pairs["id"].tolist() == [str(number) for number in range(1, 101)]
+    assert pairs[NAMES[:2]].values.tolist() == raw[["sentence_1", "sentence_2"]].values.tolist()
+    assert pairs["label"].tolist() == pytest.approx(raw.iloc[:, 3:].sum(axis=1) / 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "files", "options", "columns", "size"),
+    [
+        ("ebmsass", None, "*.txt", {"header": None, **TABS}, [1, 2, 3], 1000),
+        ("mqp", None, "*.csv", {"header": None}, [1, 2, 3], 3048),
+        ("stsb", "train", "*train.csv", {"header": None}, [0, 1, 2], 5749),
+        ("stsb", "dev", "*dev.csv", {"header": None}, [0, 1, 2], 1500),
+        ("stsb", "test", "*test.csv", {"header": None}, [0, 1, 2], 1379),
+        ("healthver", "dev", "*dev.csv", {}, ["evidence", "claim", "label"], 1917),
+        ("healthver", "test", "*test.csv", {}, ["evidence", "claim", "label"], 1823),
+    ],
+)
+def test_rows_order_and_labels(open_data, name, split, files, options, columns, size):
+    pairs, raw = load_dataset(name, split), by_pandas(sorted((open_data / name).glob(files)), **options)
+    assert pairs[NAMES].values.tolist() == raw[columns].values.tolist()
+    assert len(pairs) == size and load_dataset(name)["id"].is_unique and pairs.attrs["source"] == name
+
+
+@pytest.mark.parametrize(
+    ("file", "columns", "size"),
+    [
+        ("biosses/annotation_pairs_scores.tsv", None, 100),
+        ("ebmsass/outcome_pairs.txt", ["2", "3", "4"], 200),
+        ("healthver/healthver_dev.csv", None, 1917),
+        ("mqp/mqp.csv", ["2", "3", "4"], 3048),
+        ("stsb/stsb-en-test.csv", None, 1379),
+    ],
+)
+def test_published_files_read_as_a_users_own(file, columns, size):
+    assert len(read_pairs(_downloads.fetch(file), columns)) == size
+
+
+def test_ebmsass_has_five_equal_folds_that_share_no_sentence():
+    pairs = load_dataset("ebmsass")
+    sizes, fold = np.bincount(sentence_groups(pairs)), folds(pairs, group="sentence")
+    assert (len(sizes), sizes.max()) == (356, 199) and np.bincount(fold).tolist() == [200] * 5
+    assert pairs.assign(fold=fold).melt("fold", NAMES[:2]).groupby("value")["fold"].nunique().max() == 1
+
+
+@pytest.mark.parametrize(("name", "least"), [("pubmedqa", 10_000), ("mts-dialog", 3_500), ("aci-bench", 4_000)])
+def test_corpora_come_apart_into_sentences(name, least):
+    lengths = [len(sentence.split()) for sentence in read_corpus(name)]
+    assert len(lengths) > least and np.median(lengths) > 5 and np.quantile(lengths, 0.99) < 80
