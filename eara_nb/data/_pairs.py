@@ -228,7 +228,7 @@ def _as_table(X: Any) -> pd.DataFrame:
     if isinstance(X, pd.DataFrame):
         if not X.columns.map(str).is_unique:
             raise InputError("The table has two columns of the same name. Rename one.")
-        is_unnamed = list(X.columns) == [0, 1, 2]
+        is_unnamed = X.columns.equals(pd.RangeIndex(3))
         return X.set_axis([*SENTENCES, "label"], axis=1) if is_unnamed else X.rename(columns=str)
     if isinstance(X, str | bytes | os.PathLike | Mapping | set) or not isinstance(X, Iterable):
         raise InputError("Pairs are a DataFrame or a list of (sentence1, sentence2). For a file, use read_pairs.")
