@@ -9,6 +9,7 @@ __all__ = ['STATE_VERSION', 'Source', 'merge_sources', 'Glossary', 'default_glos
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -47,16 +48,27 @@ class Source(NamedTuple):
     always: bool = False
 
 
+def _parts(key: str) -> Iterator[str]:
+    "Every run of a key's tokens, as written and in lower case."
+    tokens = key.split(" ")
+    for start, end in combinations(range(len(tokens) + 1), 2):
+        part = " ".join(tokens[start:end])
+        yield from (part, part.lower())
+
+
 def merge_sources(sources: list[Source], rates: Rates) -> dict[str, Meaning]:
     "One table of every form of every term, by key. Earlier sources win."
     merged: dict[str, Meaning] = {}
+    reserved: set[str] = set()
     for name, _, entries, always in sources:
         terms = {term_key(term): text for term, text in entries.items() if always or rates.rare_words(term)}
         forms = {form: text for key, text in terms.items() for form in other_forms(key)}
-        forms = {form: text for form, text in forms.items() if always or rates.rare_words(form)}
-        # An earlier term in lower case matches in any case, so it has claimed the capitals too.
-        new = {key: text for key, text in (forms | terms).items() if key not in merged and key.lower() not in merged}
-        merged |= {key: (text, name) for key, text in new.items()}
+        forms = {form: text for form, text in forms.items() if always or rates.rare_words(form)} | terms
+        merged |= {
+            key: (text, name) for key, text in forms.items() if key not in merged and reserved.isdisjoint(_parts(key))
+        }
+        if always:
+            reserved.update(forms)
     return merged
 
 # %% ../../nbs/45_glossary.ipynb #3e41bebc

@@ -95,7 +95,7 @@ MOST_TERM_WORDS, MOST_PARAPHRASE_WORDS = 4, 12
 
 
 def hpo_entries(path: PathLike) -> dict[str, str]:
-    "HPO's names and exact synonyms, each with its shortest plain paraphrase. A name of two findings is left out."
+    "HPO's names and exact synonyms, each with a short, plain paraphrase. A name of two findings is left out."
     ontology = list(read_obo(path))
     findings = descendants(ontology, PHENOTYPES)
     found = defaultdict(set)
@@ -107,13 +107,18 @@ def hpo_entries(path: PathLike) -> dict[str, str]:
     return {name: paraphrase for name, (paraphrase, *others) in found.items() if paraphrase and not others}
 
 
+def _stems(words: Iterable[str]) -> set[str]:
+    return {word.removesuffix("s")[:7] for word in words}
+
+
 def _plainest(name: str, term: Term) -> str:
     lay = [synonym.text for synonym in term.synonyms if (synonym.scope, synonym.type) == ("EXACT", "layperson")]
-    hard = set(english_rates().rare_words(name))
-    for candidate in map(as_phrase, [*sorted(lay, key=len), term.definition.split(". ")[0]]):
+    lay = [text for text in lay if "," not in text]  # index forms, such as "Sweating, increased"
+    own, hard = _stems(words_of(name)), _stems(english_rates().rare_words(name))
+    for candidate in map(as_phrase, [*sorted(lay, key=len, reverse=True), term.definition.split(". ")[0]]):
         words = words_of(candidate)
-        fits = 0 < len(words) <= MOST_PARAPHRASE_WORDS and hard.isdisjoint(words) and words != words_of(name)
-        if fits and is_plain(candidate):
+        says_more = _stems(words) - own and hard.isdisjoint(_stems(words))
+        if says_more and len(words) <= MOST_PARAPHRASE_WORDS and is_plain(candidate):
             return candidate
     return ""
 

@@ -32,7 +32,7 @@ def is_term(term: str) -> bool:
 _PLURALS = [
     (r"(?<=[^aeiou])y$", "ies"),
     (r"(?<=[sxz])(?<!is)$|(?<=[cs]h)$", "es"),
-    (r"(?<=[^sxz])$", "s"),
+    (r"(?<=[^sxz])(?<![^aeiou]y)$", "s"),
     (r"(?<=s)is$", "es"),  # stenoses
     (r"itis$", "itides"),
     (r"(?<!o)us$", "i"),  # emboli
