@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'InputError', 'check_unused', 'atomic_file', 'atomic_folder', 'write_record', 'read_record', 'file_hash',
-           'value_hash', 'bundled', 'cache_dir']
+           'value_hash', 'hash_files', 'check_files', 'bundled', 'cache_dir']
 
 # %% ../../nbs/00_files.ipynb #3b8da67a
 import hashlib
@@ -127,6 +127,18 @@ def value_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def hash_files(folder: Path) -> dict[str, str]:
+    "The hash of each file in `folder`, by name."
+    return {file.name: file_hash(file) for file in sorted(folder.iterdir())}
+
+
+def check_files(folder: Path, hashes: Mapping[str, str]) -> None:
+    "Refuse `folder` unless its files still have the `hashes` that `hash_files` gave."
+    for name, expected in hashes.items():
+        if not (folder / name).is_file() or file_hash(folder / name) != expected:
+            raise InputError(f"{folder / name} is damaged or missing. Copy the whole folder again.")
+
+# %% ../../nbs/00_files.ipynb #acf2a779
 def bundled(name: str) -> Path:
     "The path of a file that ships with the package, such as `sample/similarity.csv`."
     package = Path(str(resources.files("eara_nb")))
