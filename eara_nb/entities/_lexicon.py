@@ -52,7 +52,7 @@ def fold(word: str) -> str:
 def name_key(name: str) -> str:
     "A name's entry in a lexicon: its folded words, or the name itself if it is an abbreviation."
     words = _WORD.findall(name)
-    if len(words) == 1 and not (word := words[0]).islower() and (len(word) <= 3 or word[1:] != word[1:].lower()):
+    if len(words) == 1 and len(word := words[0]) <= 5 and (len(word) <= 2 or word[1:] != word[1:].lower()):
         return str(word)
     return " ".join(map(fold, words))
 
@@ -75,7 +75,7 @@ class Lexicon:
         folded = [*map(fold, words), "\n"]  # no name goes on past the last word
         for first, word in enumerate(words):
             key, last = folded[first], first
-            if word != key and (kind := look_up(word) or (word[-1] == "s" and look_up(word[:-1]))):
+            if not word.islower() and (kind := look_up(word) or (word[-1] == "s" and look_up(word[:-1]))):
                 yield Span(edges[2 * first], edges[2 * first + 1], kind)  # as written: "UTI", "UTIs"
             while (kind := look_up(key)) is not None:
                 if kind:

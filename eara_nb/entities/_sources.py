@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ..data._files import InputError, PathLike, bundled, file_hash
-from ._lexicon import NO_ENTITY, cached_entries, name_key
+from ._lexicon import cached_entries, name_key
 from ._obo import Term, descendants, hpo_path, package_file, read_obo
 from ._spans import TYPES
 
@@ -50,11 +50,12 @@ class Name(NamedTuple):
 
 def sifted(names: Iterable[Name]) -> dict[str, str]:
     "Lexicon entries for the names that are safe in free text. Of two with one key, a preferred name wins."
-    from wordfreq import zipf_frequency  # slow to load, and needed only to compile
+    from wordfreq import top_n_list, zipf_frequency  # slow to load, and needed only to compile
 
+    commonest = set(top_n_list("en", 100))
     entries: dict[str, str] = {}
     for text, kind, preferred in sorted(names, key=lambda name: not name.preferred):
-        if ", " in text or len(text) > 60 or not re.search(r"[^\W\d_]{2}", text):
+        if ", " in text or text.endswith(",") or len(text) > 60 or not re.search(r"[^\W\d_]{2}", text):
             continue  # index forms ("effects, anabolic"), formulas that nobody types, and bare codes
         key = name_key(text.upper() if len(text) <= (3 if preferred else 4) else text)
         words = key.split()
@@ -62,8 +63,8 @@ def sifted(names: Iterable[Name]) -> dict[str, str]:
             frequency = max(zipf_frequency(text, "en"), zipf_frequency(key, "en"))
             if len(key) < 3 or frequency >= (4.0 if preferred and key.islower() else 3.2):
                 continue
-        elif all(len(word) <= 2 for word in words) or all(zipf_frequency(word, "en") >= 5.3 for word in words):
-            continue
+        elif all(len(word) <= 2 for word in words) or (len(words[0]) > 1 and words[0] in commonest):
+            continue  # "Hers disease" would match "her disease"
         entries.setdefault(key, kind)
     return entries
 
@@ -73,7 +74,8 @@ _BRANCHES = {
     "disease": ("C", "F03"),
     "gene": ("D08", "D12.776", "D12.644.276", "D12.644.360"),  # enzymes, proteins, signalling peptides
     "medication": ("D27.505.954", "D27.505.696.277", "D20.215.894"),  # therapeutic uses, vaccines
-    "": ("D13.444", "D20", "D23", "D25", "D26", "D27", "A13", "A18", "A19", "A20", "A21"),  # too broad, or not human
+    # No type: nucleic acids, mixtures, materials and uses; parts of plants and animals; body measures and vital signs.
+    "": ("D13.444", "D20", "D23", "D25", "D26", "D27", "A13", "A18", "A19", "A20", "A21", "E01.370.600"),
     "chemical": ("D",),
     "anatomy": ("A",),
     "procedure": ("E01", "E02", "E03", "E04"),
@@ -110,7 +112,9 @@ def drug_names(path: Path) -> Iterator[Name]:
             yield Name(text, kind, text == main)
 
 # %% ../../nbs/23_sources.ipynb #3e1467af
-_DISEASE_ENDING = re.compile(r"(itis|oma|osis|pathy|plasia|plasm|emia|syndrome|disease|disorder|infection)s?$")
+_DISEASE_ENDING = re.compile(
+    r"(itis|oma|osis|pathy|plasia|plasm|emia|syndrome|disease|disorder|infection|diabetes|cancer|tumor|failure)s?\b"
+)
 
 
 def _term_names(term: Term, kind: str) -> Iterator[Name]:
@@ -138,7 +142,9 @@ _OBO_TYPES = {
     **dict.fromkeys(["DOID", "MONDO"], "disease"),
     **dict.fromkeys(["SYMP", "HP"], "symptom"),
     **dict.fromkeys(["UBERON", "FMA", "CL"], "anatomy"),
-    **{"MAXO": "procedure", "CHEBI": "chemical", "PR": "gene"},
+    "MAXO": "procedure",
+    "CHEBI": "chemical",
+    "PR": "gene",
 }
 
 

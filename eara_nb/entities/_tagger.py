@@ -18,7 +18,7 @@ from typing import Any, Self
 
 from ..data._files import InputError, PathLike, value_hash
 from ._lexicon import NO_ENTITY, Lexicon, name_key, pack, split_words, unpack
-from ._patterns import pattern_spans, shape_spans
+from ._patterns import compound_spans, pattern_spans, shape_spans
 from ._sources import compile_sources, default_sources, mesh_source, obo_source
 from ._spans import TYPES, Span, as_span, longest_first
 
@@ -38,15 +38,17 @@ def _term_rows(terms: PathLike | Mapping[str, str]) -> Iterator[tuple[str, Any, 
         return
     from eara_nb.data._tables import read_table  # brings pandas, which plain tagging does not need
 
-    table = read_table(terms, header=None)
-    if table.shape[1] < 2:
-        raise InputError(f"{terms} needs two columns: a term and its type.")
+    table = read_table(terms, header=False)
+    table = table.loc[:, (table != "").any()]  # spreadsheets leave empty columns
     rows = [(line, [cell.strip() for cell in cells]) for line, *cells in table.itertuples(name=None)]
-    names = [cell.lower() for cell in rows[0][1]] if rows else []
-    has_header = "type" in names
-    kind = names.index("type") if has_header else 1
-    term = names.index("term") if has_header and "term" in names else int(kind == 0)
-    yield from ((f"{terms}, line {line}", cells[term], cells[kind]) for line, cells in rows[has_header:])
+    names = [str(name).lower() for name in table.columns]  # JSON lines bring their own
+    if rows and "type" not in names and "type" in map(str.lower, rows[0][1]):
+        names = [cell.lower() for cell in rows.pop(0)[1]]
+    if len(names) != 2 and not {"term", "type"} <= set(names):
+        raise InputError(f"{terms} needs two columns, or a header that names two of them term and type.")
+    kind = names.index("type") if "type" in names else 1
+    term = names.index("term") if "term" in names else 1 - kind
+    yield from ((f"{terms}, line {line}", cells[term], cells[kind]) for line, cells in rows)
 
 # %% ../../nbs/25_tagger.ipynb #d23c5ca5
 def read_terms(terms: PathLike | Mapping[str, str]) -> dict[str, str]:
@@ -227,9 +229,11 @@ class Tagger:
             found = overlay(found, self._terms.find(words))
         if self._model:
             found = overlay(found, self._model(text))
-        guesses = [*pattern_spans(text), *shape_spans(words)] if self._patterns else []
-        found = overlay(found, [*self._lexicon.find(words), *guesses])  # at equal length, a listed name wins
-        return [span for span in found if span.type != NO_ENTITY]
+        names = list(self._lexicon.find(words))
+        if self._patterns:
+            names += [*pattern_spans(text), *shape_spans(words)]
+            names = [*compound_spans(text, names), *names]  # at equal length, the earlier in this list wins
+        return [span for span in overlay(found, names) if span.type != NO_ENTITY]
 
     def _ready_spans(self, text: str) -> list[Span]:
         if self._spans_only and text.strip() not in self._ready:
