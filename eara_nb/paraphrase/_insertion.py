@@ -34,7 +34,7 @@ def checked_insertions(glossary: GlossaryLike, text: str) -> list[Insertion]:
     shape = "A glossary must return a list of (start, end, paraphrase, source): two integers and two strings."
     if isinstance(answer, str) or not isinstance(answer, Iterable):
         raise InputError(shape)
-    found = []
+    found: list[Insertion] = []
     for item in answer:
         match item:
             case (Integral() as start, Integral() as end, str(paraphrase), str(source)):

@@ -6,7 +6,8 @@
 __all__ = ['GENERAL_THRESHOLD', 'MEDICAL_THRESHOLD', 'RatesSource', 'words_of', 'Rates', 'wordfreq_hash', 'english_rates',
            'trial_rates', 'count_rates', 'word_rates']
 
-# %% ../../nbs/41_rarity.ipynb #833029b4
+# %% ../../nbs/41_rarity.ipynb #22f202c7
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -14,11 +15,10 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from math import inf
 from numbers import Real
-from os import PathLike
 
-from ..data._corpora import read_corpus
+from ..data._corpora import CORPORA, read_corpus
 from ..data._downloads import fetch
-from ..data._files import InputError, file_hash, value_hash
+from ..data._files import InputError, PathLike, file_hash, value_hash
 from ..data._tables import open_text
 from ..entities._obo import package_file
 
@@ -88,7 +88,7 @@ def count_rates(texts: Iterable[str], threshold: float = MEDICAL_THRESHOLD) -> R
     return Rates({word: count / total for word, count in counts.items()}, threshold, "corpus", value_hash(counts))
 
 
-RatesSource = str | PathLike[str] | Iterable[str] | Rates
+RatesSource = PathLike | Iterable[str] | Rates
 
 
 def word_rates(source: RatesSource = "wordfreq", threshold: float | None = None) -> Rates:
@@ -99,6 +99,8 @@ def word_rates(source: RatesSource = "wordfreq", threshold: float | None = None)
         rates = source
     elif isinstance(source, str) and source in ("wordfreq", "trials"):
         rates = english_rates() if source == "wordfreq" else trial_rates()
+    elif isinstance(source, str) and source not in CORPORA and not os.path.exists(source):  # noqa: PTH110
+        raise InputError("`rates` names no file or corpus. Give 'wordfreq', 'trials', a corpus or a list of texts.")
     else:
         rates = count_rates(read_corpus(source), threshold or MEDICAL_THRESHOLD)
     return rates if threshold is None else replace(rates, threshold=float(threshold))

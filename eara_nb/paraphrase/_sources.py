@@ -13,6 +13,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 from ..data._files import InputError, PathLike, bundled
 from ..data._tables import open_text, read_table
@@ -94,7 +95,8 @@ PHENOTYPES = "HP:0000118"  # the other branches are modifiers and modes of inher
 MOST_TERM_WORDS, MOST_PARAPHRASE_WORDS = 4, 12
 
 
-def hpo_entries(path: PathLike) -> dict[str, str]:
+@cache
+def hpo_entries(path: PathLike) -> Mapping[str, str]:
     "HPO's names and exact synonyms, each with a short, plain paraphrase. A name of two findings is left out."
     ontology = list(read_obo(path))
     findings = descendants(ontology, PHENOTYPES)
