@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from eara_nb.encoder._backbones import FAMILIES
+from eara_nb.encoder._toys import toy_checkpoint
+
 
 @pytest.fixture(scope="session")
 def open_data():
@@ -11,3 +14,26 @@ def open_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs the open data sets: set EARA_DATA to their folder")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def toys(tmp_path_factory):
+    "A toy checkpoint of each family."
+    folder = tmp_path_factory.mktemp("toys")
+    return {family: toy_checkpoint(folder / family, family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def toy(toys):
+    return toys["bert"]
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    "Fail the test if a training step is taken or a corpus is embedded."
+
+    def forbidden(*args, **kwargs):
+        pytest.fail("work began before the input was refused")
+
+    for name in ("_similarity.train", "_similarity.build_index", "_prompt.train"):
+        monkeypatch.setattr(f"eara_nb.models.{name}", forbidden)

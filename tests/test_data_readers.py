@@ -121,7 +121,7 @@ def test_columns_by_name_and_number(saved):
 
 
 def test_scoring_ignores_labels_and_keeps_the_table(saved):
-    table, pairs = read_unlabelled(saved("ID,Text1,Text2,label\n007, Rash. ,Hives.,?\n"))
+    ((table, pairs),) = read_unlabelled(saved("ID,Text1,Text2,label\n007, Rash. ,Hives.,?\n"))
     assert table.to_dict("records") == [{"ID": "007", "Text1": " Rash. ", "Text2": "Hives.", "label": "?"}]
     assert pairs.to_dict("records") == [{"sentence1": " Rash. ", "sentence2": "Hives.", "ID": "007"}]
 

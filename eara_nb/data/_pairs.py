@@ -10,7 +10,7 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ._files import InputError, PathLike, value_hash
-from ._tables import NUMBER, describe_columns, find_column, has_usual_name, name_key, read_table
+from eara_nb.data._tables import (
+    NUMBER,
+    describe_columns,
+    find_column,
+    has_usual_name,
+    name_key,
+    stream_table,
+    table_chunks,
+)
 
 # %% ../../nbs/02_pairs.ipynb #8ee9839f
 SENTENCES = ["sentence1", "sentence2"]
@@ -184,25 +192,28 @@ def _validated(pairs: pd.DataFrame, places: Iterable[str]) -> pd.DataFrame:
     pairs[SENTENCES] = pairs[SENTENCES].astype(str)
     return pairs
 
-# %% ../../nbs/02_pairs.ipynb #154c4f16
-def _table_for(path: PathLike, columns: Sequence[str] | None) -> pd.DataFrame:
-    "The file's table. Columns given by name mean that it has a header; by number, that only a usual one counts."
+# %% ../../nbs/02_pairs.ipynb #bde19dbd
+def _has_header(path: PathLike, columns: Sequence[str] | None) -> bool | None:
+    "Columns given by name mean that the file has a header; by number, that only a usual one counts."
     if columns is None:
-        return read_table(path)
+        return None
     if isinstance(columns, str) or len(columns) not in (2, 3):
         raise InputError("`columns` is a list of two or three names: the two sentences, then the label if any.")
     if not all(str(name).isdecimal() for name in columns):
-        return read_table(path, header=True)
-    table = read_table(path)
-    is_settled = has_usual_name(table.columns) or all(name.isdecimal() for name in table.columns)
-    return table if is_settled else read_table(path, header=False)
+        return True
+    names = stream_table(path)[0]
+    return None if has_usual_name(names) or all(name.isdecimal() for name in names) else False
 
 
-def _read(path: PathLike, columns: Sequence[str] | None, with_label: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
-    table = _table_for(path, columns)
-    pairs = _arranged(table, _choose(table, path, columns, with_label), keep_label=with_label)
-    pairs.attrs["source"] = Path(path).name
-    return table, _validated(pairs, (f"line {line}" for line in table.index))
+def _read(
+    path: PathLike, columns: Sequence[str] | None, with_label: bool, size: int | None
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    chosen = None
+    for table in table_chunks(path, _has_header(path, columns), size):
+        chosen = chosen or _choose(table, path, columns, with_label)
+        pairs = _arranged(table, chosen, keep_label=with_label)
+        pairs.attrs["source"] = Path(path).name
+        yield table.reset_index(drop=True), _validated(pairs, (f"line {line}" for line in table.index))
 
 # %% ../../nbs/02_pairs.ipynb #9e4a5c35
 def read_pairs(path: PathLike, columns: Sequence[str] | None = None) -> pd.DataFrame:
@@ -212,16 +223,17 @@ def read_pairs(path: PathLike, columns: Sequence[str] | None = None) -> pd.DataF
     other columns as text. `columns` gives the two sentence columns and optionally the label's, by name or by number
     from 1, where they do not have usual names. A bad row raises `InputError` with its line; none is skipped.
     """
-    pairs = _read(path, columns, with_label=True)[1]
+    ((_, pairs),) = _read(path, columns, with_label=True, size=None)
     if pairs.empty:
         raise InputError(f"{path} has a header but no pairs.")
     return pairs
 
 
-def read_unlabelled(path: PathLike, columns: Sequence[str] | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
-    "For scoring: the file's table as it stands, and its pairs. Labels are not looked at. Both count rows from 0."
-    table, pairs = _read(path, columns, with_label=False)
-    return table.reset_index(drop=True), pairs
+def read_unlabelled(
+    path: PathLike, columns: Sequence[str] | None = None, size: int = 1024
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    "For scoring: `size` rows at a time, as they stand and as pairs, both counted from 0. Labels are not looked at."
+    return _read(path, columns, with_label=False, size=size)
 
 # %% ../../nbs/02_pairs.ipynb #4ddc4228
 def _as_table(X: Any) -> pd.DataFrame:

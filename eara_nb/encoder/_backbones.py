@@ -136,7 +136,8 @@ def _opening(name: str) -> Iterator[Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        yield transformers
+        with torch.random.fork_rng(devices=[]):  # filling in missing weights must not disturb the user's seed
+            yield transformers
     except InputError:
         raise
     except Exception as error:  # each file format fails in its own way

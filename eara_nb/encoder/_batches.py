@@ -33,7 +33,7 @@ class Batch:
         "`(tokens, ...)` to `(rows, length, ...)`, with zeros on padding."
         if len(values) < self.real.numel():
             values = values.new_zeros(self.real.numel(), *values.shape[1:]).index_copy_(0, self.slots, values)
-        return values.unflatten(0, self.real.shape)
+        return values.reshape(*self.real.shape, *values.shape[1:])
 
     def unpad(self, values: Tensor) -> Tensor:
         "`(rows, length, ...)` to `(tokens, ...)`."

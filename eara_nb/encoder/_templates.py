@@ -29,8 +29,8 @@ def _parse(template: str) -> tuple[list[str], list[str]]:
         raise InputError("The template has an unmatched brace. Write a brace that is text as {{ or }}.") from None
     if sorted(slots) != ["mask", "sentence1", "sentence2"]:
         raise InputError(
-            f"A template needs exactly one {{mask}}, one {{sentence1}} and one {{sentence2}}, as in {PAPER_TEMPLATE!r}. "
-            f"This one has: {', '.join(slots) or 'none'}."
+            "A template needs exactly one {mask}, one {sentence1} and one {sentence2}, "
+            f"as in {PAPER_TEMPLATE!r}. This one has: {', '.join(slots) or 'none'}."
         )
     return slots, texts
 
@@ -81,14 +81,11 @@ def label_ids(template: Template, words: Sequence[str]) -> list[int]:
         ]
         if len(found) != 1 or filled.text[slice(*found[0][1])].strip() != word:
             pieces = template.vocabulary.tokens(i for i, _ in found)
-            raise InputError(
-                f"The label word {word!r} is not one token of this backbone: it splits into {pieces}. Choose another in label_words."
-            )
+            raise InputError(f"The label word {word!r} is not one token: it splits into {pieces}. Set label_words.")
         if found[0][0] == template.vocabulary.frame.unknown:
-            raise InputError(f"The label word {word!r} is unknown to this backbone. Choose another in label_words.")
+            raise InputError(f"The label word {word!r} is unknown to this backbone. Set label_words.")
         if found[0][0] in ids:
-            raise InputError(
-                f"The label words {words[ids.index(found[0][0])]!r} and {word!r} are the same token. Give each class its own in label_words."
-            )
+            other = words[ids.index(found[0][0])]
+            raise InputError(f"The label words {other!r} and {word!r} are the same token. Set label_words.")
         ids.append(found[0][0])
     return ids

@@ -91,7 +91,7 @@ class Vocabulary:
 
     def tokens(self, ids: Iterable[int]) -> list[str]:
         "The pieces' spellings, for display."
-        return [self.tokenizer.id_to_token(i) for i in ids]
+        return [self.tokenizer.id_to_token(i) or "" for i in ids]
 
 # %% ../../nbs/10_tokens.ipynb #9544083d
 def make_room(sentences: Sequence[Pieces], room: int) -> tuple[list[Pieces], bool]:

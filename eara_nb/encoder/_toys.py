@@ -38,10 +38,10 @@ _WORDS = [
 def _toy_tokenizer(family: str) -> Any:
     if family == "roberta":
         words = [f"Ġ{word}" for word in (*_WORDS, "Yes", "No")]
-        merges = dict.fromkeys((word[:i], word[i]) for word in words for i in range(1, len(word)))
+        merges: list[Any] = list(dict.fromkeys((word[:i], word[i]) for word in words for i in range(1, len(word))))
         letters = sorted(pre_tokenizers.ByteLevel.alphabet())
         tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *letters, *map("".join, merges)]
-        return transformers.RobertaTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=list(merges))
+        return transformers.RobertaTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=merges)
     letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters), *_WORDS]
     kind = transformers.BertTokenizer if family == "bert" else transformers.DistilBertTokenizer
@@ -60,7 +60,8 @@ def toy_checkpoint(folder: PathLike, family: str = "bert", masked_lm: bool = Tru
     transformers.logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = (transformers.AutoModelForMaskedLM if masked_lm else transformers.AutoModel).from_config(config)
+        kind: Any = transformers.AutoModelForMaskedLM if masked_lm else transformers.AutoModel
+        model = kind.from_config(config)
         for vector in (p for p in model.parameters() if p.ndim == 1):
             vector += 0.1 * torch.randn_like(vector)  # else all biases are 0 and all norms alike
     model.save_pretrained(folder)

@@ -39,7 +39,7 @@ def eara_loss(
     weight: float,
 ) -> Tensor:
     "The squared error plus `weight` times L_align. `retrieved` has K pairs, or none, for each of `pairs`."
-    outputs, misalignment = scorer([*pairs, *(pair for found in retrieved for pair in found)], watch)
+    outputs, misalignment = scorer.forward([*pairs, *(pair for found in retrieved for pair in found)], watch)
     scores, others = outputs[: len(pairs), 0], outputs[len(pairs) :, 0]
     if len(others):
         scores = scorer.combine(scores, others.view(len(pairs), -1).mean(1))

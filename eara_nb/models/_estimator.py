@@ -174,7 +174,7 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
 
     def _begin(self, pairs: pd.DataFrame, backbone: Backbone, settings: Settings, labels: dict[str, Any]) -> Reader:
         "Forget any earlier fit, note what this one is made from, and return the reader for training."
-        vars(self).pop("networks_", None)
+        self.__dict__.pop("networks_", None)
         if not (callable(self.paraphrases) or self.paraphrases in (True, False)) or not callable(self.tagger or len):
             raise InputError("paraphrases is True, False or a Glossary, and tagger is a Tagger or a function.")
         tagger = (self.tagger or default_tagger()) if self.alignment else None

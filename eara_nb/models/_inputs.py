@@ -61,7 +61,7 @@ class Reader:
 
     def read(self, texts: Sequence[str], prefix: str = "") -> list[Pieces]:
         "The pieces of each text. `prefix` is as for `Vocabulary.split`."
-        known: dict[str, Pieces] = once(dict, "pieces", self, prefix)
+        known: dict[str, Pieces] = once(dict, "pieces", *vars(self).values(), prefix)
         new = [text for text in dict.fromkeys(texts) if text not in known]
         insertions = [checked_insertions(self.glossary, text) if self.glossary else [] for text in new]
         explained = [insert(text, found) for text, found in zip(new, insertions, strict=True)]

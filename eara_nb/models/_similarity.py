@@ -119,7 +119,7 @@ def _consult(
             build = partial(
                 build_index, corpus, backbone.name, settings.pooling, device=model.device, verbose=model.verbose
             )
-            corpus = once(build, "index", corpus, backbone, settings.pooling)
+            corpus = once(build, "index", corpus, backbone.revision, settings.pooling)
         retrieved = reader.pairs(_retrieve(corpus, texts, settings.neighbours, exclude, model.device))
     if model.retrieval or settings.network == "twin":
         sentences = (
@@ -189,9 +189,9 @@ def _parts(pairs: pd.DataFrame, count: int, validation: int, seed: int) -> list[
 class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
     """Scores how alike two sentences are, on the scale of the labels that it was trained on.
 
-    `corpus` is unlabelled text (a file, a folder, a name, a list of notes) or an index. `recipe` is `default` or `paper`,
-    and chooses the `backbone` unless one is given. `alignment` and `retrieval` switch EARA's two parts. `paraphrases` is
-    True or a glossary, to explain rare words. `settings` changes single values of the recipe.
+    `corpus` is unlabelled text (a file, a folder, a name, a list of notes) or an index. `recipe` is `default` or
+    `paper`, and chooses the `backbone` unless one is given. `alignment` and `retrieval` switch EARA's two parts.
+    `paraphrases` is True or a glossary, to explain rare words. `settings` changes single values of the recipe.
     """
 
     _method, _recipes = "eara", RECIPES
@@ -218,8 +218,8 @@ class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
     def fit(self, X: Any, y: Any = None, *, validation: Any = None, exclude: Any = None) -> Self:
         """Train on the pairs `X`, labelled by `y` or by their own `label` column.
 
-        With labelled `validation` pairs, the epoch that scores best on them is kept. The pairs or sentences in `exclude`,
-        such as a test set, are never retrieved.
+        With labelled `validation` pairs, the epoch that scores best on them is kept. The pairs or sentences in
+        `exclude`, such as a test set, are never retrieved.
         """
         pairs = as_pairs(X, y, labelled=True)
         held = pairs.head(0) if validation is None else as_pairs(validation, labelled=True)
@@ -257,10 +257,10 @@ class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Floats:
         "One score for each pair. Networks that were trained on folds vote by their mean."
-        return self._scores(as_pairs(X, labelled=False))[0]
+        return np.asarray(self._scores(as_pairs(X, labelled=False))[0])
 
     def evaluate(self, X: Any, y: Any = None) -> dict[str, Any]:
-        "`n`, `pearson`, `spearman`, `mae` and `bias`, with 95% `intervals`. With folds, also the networks' `average_pearson`."
+        "`n`, `pearson`, `spearman`, `mae`, `bias` and their 95% `intervals`; with folds, `average_pearson` too."
         pairs = as_pairs(X, y, labelled=True)
         labels = numeric_labels(pairs)
         vote, *members = self._scores(pairs)

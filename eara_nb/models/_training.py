@@ -129,7 +129,7 @@ def train(
     validate: Callable[[], float | None] | None = None,
     title: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Train `network`, whose `encoder` will meet the token ids `words`, on `count` examples. Return each check's figures.
+    """Train `network` on `count` examples, made of the token ids `words`. Return each check's figures.
 
     With `validate` (higher is better) the best weights are kept, else the last. With `title`, progress is shown.
     """

@@ -1,0 +1,194 @@
+"The command line, end to end, on toy backbones."
+
+import csv
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from eara_nb import load_dataset, load_model, read_pairs
+from eara_nb.tools._cli import main
+
+EARA = str(Path(sys.executable).with_name("eara"))
+QUICK = ["--set", "epochs=1", "--set", "max_length=512", "--quiet"]
+NOTES = ["Zyxomab was stopped for a rash.", "The left knee is swollen.", "No fever overnight."]
+
+
+def eara(capsys, *args):
+    status = main([str(arg) for arg in args])
+    return status, *capsys.readouterr()
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, toy):
+    "A folder of data files, with a model of each method trained on them."
+    home = tmp_path_factory.mktemp("home")
+    load_dataset("sample").head(20).to_csv(home / "scores.csv", index=False)
+    load_dataset("sample-nli").head(20).to_csv(home / "classes.csv", index=False)
+    (home / "notes.txt").write_text("\n\n".join(NOTES))
+    (home / "glossary.csv").write_text("term,paraphrase\ndaily,each day\n")
+    for name, flags in (
+        ("scores", ["--corpus", home / "notes.txt"]),
+        ("classes", ["--glossary", home / "glossary.csv"]),
+    ):
+        args = ["train", home / f"{name}.csv", "--out", home / name, "--backbone", toy, "--cv", *flags, *QUICK]
+        assert main(list(map(str, args))) == 0
+    return home
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", EARA, "--help"], capture_output=True, text=True, check=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "paraphrase" in done.stdout and "argparse" in imported
+    assert not {"torch", "numpy", "pandas", "sklearn", "faiss"} & imported
+
+
+def test_check(capsys, tmp_path):
+    (tmp_path / "a.tsv").write_text("NA\tNo fever.\t1\nRash.\tHives.\t4.5\n")
+    answer = json.loads(eara(capsys, "check", tmp_path / "a.tsv", "--json")[1])
+    assert (answer["rows"], answer["first"], answer["last"]) == (2, ["NA", "No fever.", 1], ["Rash.", "Hives.", 4.5])
+    (tmp_path / "b.csv").write_text("sentence1,sentence2\nRash.,Hives.\n")
+    assert json.loads(eara(capsys, "check", tmp_path / "b.csv", "--json")[1])["last"] == ["Rash.", "Hives.", None]
+
+
+def test_labels_choose_the_method(home):
+    assert [load_model(home / name).about_["method"] for name in ("scores", "classes")] == ["eara", "prompt"]
+
+
+def test_cv_record_matches_its_predictions(home):
+    record, pairs = json.loads((home / "scores/cv.json").read_text()), read_pairs(home / "scores.csv")
+    assert record["predictions"]["id"] == pairs["id"].tolist() and record["predictions"]["fold"] == [0, 1, 2, 3, 4] * 4
+    expected = stats.pearsonr(pairs["label"], record["predictions"]["prediction"]).statistic
+    assert record["metrics"]["pearson"] == pytest.approx(expected, abs=1e-3)
+
+    record, pairs = json.loads((home / "classes/cv.json").read_text()), read_pairs(home / "classes.csv")
+    assert record["metrics"]["accuracy"] == np.mean(pairs["label"] == record["predictions"]["prediction"])
+    assert pairs.assign(fold=record["predictions"]["fold"]).groupby("group")["fold"].nunique().max() == 1
+
+
+@pytest.mark.parametrize("name", ["scores", "classes"])
+def test_fresh_offline_process_gives_the_same_rows_and_scores(home, name, tmp_path):
+    empty = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "EARA_CACHE": str(tmp_path / "cache")}
+    command = [EARA, "predict", home / name, home / f"{name}.csv"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, env=os.environ | empty)
+    rows = list(csv.DictReader(io.StringIO(done.stdout)))
+    predicted, expected = (
+        [row.pop("prediction") for row in rows],
+        load_model(home / name).predict(read_pairs(home / f"{name}.csv")),
+    )
+    assert rows == list(csv.DictReader(io.StringIO((home / f"{name}.csv").read_text("utf-8"))))
+    assert (
+        predicted == expected.tolist()
+        if name == "classes"
+        else np.allclose(np.array(predicted, float), expected, atol=1e-5)
+    )
+    assert not list(tmp_path.iterdir())  # neither the hub's cache nor a compiled word list was needed
+
+
+@pytest.mark.parametrize("name", ["scores", "classes"])
+def test_saved_model_holds_no_sentence_and_no_pickle(home, name):
+    pairs, files = read_pairs(home / f"{name}.csv"), list((home / name).iterdir())
+    assert {file.suffix for file in files} == {".json", ".gz", ".safetensors"}
+    stored = b"".join(gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files).lower()
+    for sentence in [*pairs["sentence1"], *pairs["sentence2"], *NOTES, "zyxomab"]:
+        assert sentence.lower().encode() not in stored
+
+
+def test_evaluate(capsys, home):
+    report = json.loads(eara(capsys, "evaluate", home / "scores", home / "scores.csv", "--json")[1])
+    pairs = read_pairs(home / "scores.csv")
+    assert report["n"] == 20 and {"pearson", "spearman", "bias"} < set(report)
+    assert report["mae"] == pytest.approx(np.abs(load_model(home / "scores").predict(pairs) - pairs["label"]).mean())
+    status, out, err = eara(capsys, "evaluate", home / "classes", "sample-nli")
+    assert status == 0 and "macro_f1" in out and "60 pairs" in out and "model-labelled" in out and "test split" in err
+
+
+def test_predict_overwrites_only_when_asked(capsys, home, tmp_path):
+    out = tmp_path / "out.csv"
+    out.write_text("mine")
+    command = ["predict", home / "scores", home / "scores.csv", "--out", out]
+    assert eara(capsys, *command)[0] == 1 and out.read_text() == "mine"
+    assert eara(capsys, *command, "--overwrite")[0] == 0 and len(read_pairs(out)["prediction"]) == 20
+    status, _, err = eara(capsys, "predict", home / "scores", out)
+    assert status == 1 and "already has a column named prediction" in err
+
+
+def test_cut_rows_are_counted_and_flagged(capsys, home, tmp_path):
+    (tmp_path / "long.csv").write_text(f"sentence1,sentence2\nPain.,No pain.\n{'secret ' * 600},No pain.\n")
+    _, out, err = eara(capsys, "predict", home / "classes", tmp_path / "long.csv", "--details")
+    assert [row["truncated"] for row in csv.DictReader(io.StringIO(out))] == ["False", "True"]
+    assert "1 of 2 pairs were cut" in err and "line 3" in err and "secret" not in err
+
+
+def test_saved_index_trains_the_same_model_without_embedding_again(capsys, home, toy, tmp_path, monkeypatch):
+    assert eara(capsys, "index", home / "notes.txt", "--out", tmp_path / "index", "--backbone", toy)[0] == 0
+    monkeypatch.delattr("eara_nb.retrieval._index.embed")
+    flags = ["--out", tmp_path / "model", "--backbone", toy, "--corpus", tmp_path / "index", *QUICK]
+    assert eara(capsys, "train", home / "scores.csv", *flags)[0] == 0
+    pairs = read_pairs(home / "scores.csv")
+    assert np.array_equal(load_model(tmp_path / "model").predict(pairs), load_model(home / "scores").predict(pairs))
+
+
+def test_paraphrase_lists_its_insertions(capsys, home):
+    answer = json.loads(eara(capsys, "paraphrase", "Take daily.", "--glossary", home / "glossary.csv", "--json")[1])
+    assert answer["text"] == "Take daily (each day)." and (
+        answer["insertions"][0]["start"],
+        answer["insertions"][0]["end"],
+    ) == (5, 10)
+
+
+def table(*labels, header="sentence1,sentence2,label"):
+    return "\n".join([header, *(f"Secret pain {i}.,No pain.,{label}" for i, label in enumerate(labels))])
+
+
+SCORES, CLASSES = table(*range(10)), table(*["entailment", "neutral"] * 5)
+MISTAKES = [
+    (table(*range(10), header="sentence1,other,label"), [], "sentence2"),
+    (table(*range(10), header="sentence1,sentence2,ward"), [], "no labels"),
+    (SCORES + "\nSecret., ,1", [], "line 12: sentence2 is empty"),
+    (table(*range(10), "high"), [], "line 12: the label is not a number"),
+    (CLASSES, ["--method", "eara"], "line 2: the label is not a number"),
+    (table(*[3] * 10), [], "constant"),
+    (table(1, 2, 3), [], "too few rows"),
+    (table(*range(9)), ["--cv"], "too few rows"),
+    (SCORES, ["--backbone", "./no/such/model"], "Unknown backbone"),
+    (SCORES, ["--out", "."], "already in use"),
+    (SCORES, ["--set", "epoch=1"], "no setting"),
+    (SCORES, ["--set", "align_layer=9"], "layers 1 to 2"),
+    (SCORES, ["--set", "scale=[0,5]"], "line 8: the label is outside"),
+    (SCORES, ["--cv", "--group", "patient"], "patient"),
+    (SCORES, ["--seed", "-1"], "seed"),
+    (SCORES, ["--device", "cuda:99"], "no device"),
+    (SCORES, ["--template", "{mask}"], "does not apply"),
+    (CLASSES, ["--corpus", "sample"], "does not apply"),
+    (CLASSES + "\nSecret.,No.,nuetral", [], "line 12: unknown label"),
+    (CLASSES, [f"--label-word={pair}" for pair in ("entailment=yes", "neutral=maybe", "other=no")], "no example"),
+    (CLASSES, ["--label-word", "entailment=yes", "--label-word", "neutral=perhaps"], "splits into"),
+    (CLASSES, ["--template", "{sentence1} {sentence2}"], "exactly one {mask}"),
+]
+
+
+@pytest.mark.parametrize(("content", "flags", "cause"), MISTAKES, ids=[cause for _, _, cause in MISTAKES])
+def test_mistakes_are_refused_before_training(capsys, toy, tmp_path, monkeypatch, no_training, content, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("pairs.csv").write_text(content)
+    status, out, err = eara(capsys, "train", "pairs.csv", "--out", "model", "--backbone", toy, *flags)
+    assert (status, out) == (1, "") and cause in err and err.count("\n") == 1 and "Secret" not in err
+    assert [file.name for file in tmp_path.iterdir()] == ["pairs.csv"]
+
+
+@pytest.mark.slow
+def test_demo(capsys, tmp_path):
+    status, out, _ = eara(capsys, "demo", "--out", tmp_path / "model")
+    figures = {line.split("  ")[0]: float(line.split("[")[0].split()[-1]) for line in out.splitlines() if "]" in line}
+    assert status == 0 and figures["EARA"] > figures["no training: embedding cosine"]
+    assert figures["prompt"] > figures["no training: majority"] and load_model(tmp_path / "model").about_["retriever"]
