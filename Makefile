@@ -5,7 +5,7 @@ INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # Two workers with one thread each: with fewer, state leaks from one notebook to the next.
 NOTEBOOKS := OMP_NUM_THREADS=1 PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
 
-.PHONY: demo test test-full sync lint export bench
+.PHONY: demo test test-full sync lint export bench gpu
 
 demo: .venv/base-installed
 	.venv/bin/eara demo
@@ -35,6 +35,18 @@ export: .venv/dev-installed
 	.venv/bin/ruff format .
 	.venv/bin/nbdev_clean
 	.venv/bin/nbdev_export
+
+# Measures afresh, and rewrites the two notebooks' outputs and their records in data/results. Keep the machine idle.
+bench: .venv/dev-installed
+	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace nbs/90_speed.ipynb nbs/91_memory.ipynb
+	.venv/bin/nbdev_clean
+	@echo "The tables are in nbs/90_speed.ipynb and nbs/91_memory.ipynb."
+
+# Uses the machine's own Python and torch, and installs nothing: a GPU node may have no network.
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests/test_gpu.py -m gpu
+	HF_HUB_OFFLINE=1 $(PYTHON) -c "from eara_nb.study._gpu import device_benchmark as run; print(run().to_string())"
 
 # nbdev_test succeeds when it finds nothing to run, so count what ran.
 define run_notebooks

@@ -11,12 +11,24 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
-from eara_nb import Glossary, InputError, PromptModel, SimilarityModel, build_index, load_dataset, load_model, tag
+from eara_nb import (
+    Glossary,
+    InputError,
+    PromptModel,
+    SimilarityModel,
+    Tagger,
+    build_index,
+    cross_validate,
+    load_dataset,
+    load_model,
+)
+from eara_nb.encoder import _forward
 from eara_nb.encoder._forward import encode
 from eara_nb.entities._regularizer import regularizer
 from eara_nb.models import _similarity, _training
-from eara_nb.models._estimator import texts_of
 from eara_nb.models._inputs import Reader
+from eara_nb.retrieval import _index, _neighbours
+from eara_nb.study._gpu import random_pairs
 
 PAIRS = load_dataset("sample").head(12)
 NOTES = ["Aspirin for chest pain. No fever. Insulin was stopped. The left knee is swollen."]
@@ -97,7 +109,8 @@ def test_scores_are_on_the_labels_scale(kind, low, high, toy):
 def test_alignment_and_retrieval_switch_off_separately(kind, toy, monkeypatch):
     arms = [(True, True), (True, False), (False, True), (False, False)]
     scores = [
-        fitted(kind, toy, {"epochs": 4}, alignment=alignment, retrieval=retrieval).predict(PAIRS) for alignment, retrieval in arms
+        fitted(kind, toy, {"epochs": 4}, alignment=alignment, retrieval=retrieval).predict(PAIRS)
+        for alignment, retrieval in arms
     ]
     assert len({each.round(5).tobytes() for each in scores}) == 4
     monkeypatch.delattr(_similarity, "build_index")
@@ -106,12 +119,17 @@ def test_alignment_and_retrieval_switch_off_separately(kind, toy, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_moves_attention_toward_the_target(kind, toy):
+    # A toy spells most words out, and could not learn from so few pairs which letters are drugs. These it knows whole.
+    tagger = Tagger(terms={"aspirin": "medication", "fever": "symptom", "pain": "symptom"}, defaults=False)
+    texts = random_pairs(24)
+
     def misalignment(weight):
-        model = fitted(kind, toy, {"epochs": 12, "learning_rate": 5e-3, "align_weight": weight, "align_temperature": 0.25}, alignment=True)
-        (network,), reader = model.networks_, Reader(model._reader.vocabulary, tag)
-        unseen = reader.pairs(texts_of(load_dataset("sample").tail(12)), network.prefixes)
-        watch = regularizer(model.settings_, network.encoder.shape)
-        return encode(network.encoder, [row for pair in unseen for row in network.rows(pair)], watch=watch).watched
+        changes = {"epochs": 12, "learning_rate": 1e-2, "align_weight": weight, "align_temperature": 0.25}
+        training = [(*pair, label) for label, pair in enumerate(texts[:16])]
+        model = fitted(kind, toy, changes, training, alignment=True, tagger=tagger)
+        (network,), reader = model.networks_, Reader(model._reader.vocabulary, tagger)
+        rows = [row for pair in reader.pairs(texts[16:], network.prefixes) for row in network.rows(pair)]
+        return encode(network.encoder, rows, watch=regularizer(model.settings_, network.encoder.shape)).watched
 
     assert misalignment(20) < 0.7 * misalignment(0)
 
@@ -186,7 +204,7 @@ def test_paraphrases_are_cut_before_the_users_words(toy):
 def test_mixed_precision_training_learns_as_fp32_does(kind, half, toy, monkeypatch):
     "The GPU's autocast and scaler, run on the CPU."
     expected = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)
-    monkeypatch.setattr(_training, "_half_type", lambda device: half)
+    monkeypatch.setattr(_training, "half_type", lambda device: half)
     scores = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)
     assert not np.array_equal(scores, expected) and np.corrcoef(scores, expected)[0, 1] > 0.7
 
@@ -194,7 +212,7 @@ def test_mixed_precision_training_learns_as_fp32_does(kind, half, toy, monkeypat
 @pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
 def test_t4_gets_float16(capability, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert _training._half_type(torch.device("cuda")) == expected
+    assert _training.half_type(torch.device("cuda")) == expected
 
 
 def test_out_of_memory_gives_advice(toy, monkeypatch):
@@ -204,3 +222,33 @@ def test_out_of_memory_gives_advice(toy, monkeypatch):
     monkeypatch.setattr(_similarity, "eara_loss", exhausted)
     with pytest.raises(InputError, match="Lower batch_size"):
         fitted("default", toy)
+
+
+def test_folds_share_tags_vectors_and_neighbours(toy, monkeypatch):
+    tagged, embedded, embed = [], [], _index.embed
+
+    def counting(backbone, sentences, *rest):
+        embedded.extend(sentences)
+        return embed(backbone, sentences, *rest)
+
+    monkeypatch.setattr(_index, "embed", counting)
+    monkeypatch.setattr(_neighbours, "embed", counting)
+    model = SimilarityModel(
+        NOTES, backbone=toy, tagger=lambda text: tagged.append(text) or [], settings=QUICK, verbose=False
+    )
+    cross_validate(model, PAIRS)
+    assert len(embedded) == len(set(embedded)) == 2 * len(PAIRS) + 4
+    assert len(tagged) == len(set(tagged)) > 2 * len(PAIRS)
+
+
+def test_repeats_are_encoded_once(model, monkeypatch):
+    rows, collate = [], _forward.collate_group
+    monkeypatch.setattr(_forward, "collate_group", lambda group, device: rows.extend(group) or collate(group, device))
+    scores = model.predict([("No fever.", "Pain."), ("No fever.", "Cough.")] * 3)
+    assert len(rows) == len(set(rows)) and np.array_equal(scores[:2], scores[4:])
+
+
+def test_fast_mode_stays_close_and_leaves_the_model_as_it_was(model):
+    exact, twin = model.predict(PAIRS), copy.deepcopy(model).set_params(fast=True)
+    assert np.abs(twin.predict(PAIRS) - exact).max() < 0.3
+    assert np.array_equal(copy.deepcopy(twin).set_params(fast=False).predict(PAIRS), exact)

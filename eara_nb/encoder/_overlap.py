@@ -30,7 +30,12 @@ def _runs(sentences: Sequence[str]) -> csr_matrix:
     hasher = HashingVectorizer(
         analyzer="char_wb", ngram_range=(3, 5), n_features=BUCKETS, alternate_sign=False, norm=None
     )
-    return csr_matrix(hasher.transform(sentences))
+    # No run crosses a space, so each distinct word is hashed once, and a sentence is the sum of its words.
+    place: dict[str, int] = {"": 0}
+    words = [[place.setdefault(word, len(place)) for word in sentence.split()] for sentence in sentences]
+    columns, starts = [i for row in words for i in row], np.cumsum([0, *map(len, words)])
+    counts = csr_matrix((np.ones(len(columns)), columns, starts), shape=(len(words), len(place)))
+    return csr_matrix(counts @ hasher.transform(list(place)))
 
 
 def spelling_counts(sentences: Sequence[str]) -> NDArray[np.intp]:

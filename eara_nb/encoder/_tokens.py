@@ -6,9 +6,11 @@
 __all__ = ['OUTSIDE', 'START', 'SEPARATOR', 'FIRST_ENTITY', 'Pieces', 'select', 'Frame', 'read_frame', 'Vocabulary', 'make_room',
            'Row', 'single_row', 'pair_row']
 
-# %% ../../nbs/10_tokens.ipynb #0316517c
+# %% ../../nbs/10_tokens.ipynb #1334af5a
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -101,13 +103,14 @@ def make_room(sentences: Sequence[Pieces], room: int) -> tuple[list[Pieces], boo
         return kept, False
     if room < len(kept):
         raise InputError("max_length leaves no room for the sentences. Raise it.")
-    while sum(len(s.ids) for s in kept) > room and (explained := [i for i, s in enumerate(kept) if any(s.asides)]):
-        longer = max(explained, key=lambda i: len(kept[i].ids))
-        last = max(kept[longer].asides)
-        kept[longer] = select(kept[longer], (i for i, aside in enumerate(kept[longer].asides) if aside != last))
-    for done, i in enumerate(sorted(range(len(kept)), key=lambda i: len(kept[i].ids))):
-        share = min(len(kept[i].ids), room // (len(kept) - done))
-        kept[i], room = select(kept[i], range(share)), room - share
+    lengths, asides = [len(s.ids) for s in kept], [Counter(filter(None, s.asides)) for s in kept]
+    while sum(lengths) > room and any(asides):
+        longer = max((i for i, left in enumerate(asides) if left), key=lengths.__getitem__)
+        lengths[longer] -= asides[longer].popitem()[1]  # the last paraphrase, and its number of pieces
+    for done, i in enumerate(sorted(range(len(kept)), key=lengths.__getitem__)):
+        share = min(lengths[i], room // (len(kept) - done))
+        staying = (at for at, aside in enumerate(kept[i].asides) if not aside or aside in asides[i])
+        kept[i], room = select(kept[i], islice(staying, share)), room - share
     return kept, True
 
 # %% ../../nbs/10_tokens.ipynb #bb79acbd

@@ -37,11 +37,10 @@ def alignment_loss(logits: Tensor, batch: Batch, settings: Alignment) -> Tensor:
     target = target_attention(matrix, batch.real, settings.align_temperature)
     if settings.align_heads:
         logits = torch.stack([logits[:, head - 1] for head in settings.align_heads], dim=1)
-    real = batch.real[:, None, None, :]
     if settings.align_to == "probabilities":
-        attention = (logits.float() + torch.where(real, 0.0, -torch.inf)).softmax(-1)
+        attention = (logits if batch.bias is None else logits + batch.bias).softmax(-1, dtype=torch.float32)
     else:
-        attention = logits.float() * real
+        attention = logits.float() * batch.real[:, None, None, :]
     errors = (attention - target[:, None]).square().sum(-1).mean(1)  # (rows, length)
     counted = batch.real if settings.align_rows == "all" else matrix.sum(-1) > 1
     return (errors * counted).sum(-1) / counted.sum(-1).clamp(min=1)

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,7 @@ from ..data._metrics import pearson
 from ..data._pairs import as_pairs, numeric_labels, pairs_hash, where
 from ..encoder._backbones import Backbone
 from ..encoder._embeddings import choose_device
+from ..encoder._fast import sped_up
 from ..encoder._forward import Encoder
 from ..encoder._tokens import Vocabulary
 from ..entities._regularizer import Alignment
@@ -108,15 +110,17 @@ def outputs_of(
     networks: Sequence[Network], reader: Reader, texts: Texts, symmetric: bool
 ) -> tuple[Floats, NDArray[np.bool_]]:
     "Like networks' outputs for at least one pair, as `(networks, pairs, outputs)`, and which pairs were cut."
-    outputs, cut, first = [], [], networks[0]
-    for start in range(0, len(texts), 1024):
-        chunk = list(texts[start : start + 1024])
+    place = {pair: i for i, pair in enumerate(dict.fromkeys(texts))}  # a repeated pair is scored once
+    outputs, cut, first, distinct = [], [], networks[0], list(place)
+    for start in range(0, len(distinct), 1024):
+        chunk = distinct[start : start + 1024]
         orders = [chunk, [(b, a) for a, b in chunk]] if symmetric and first.reads_order else [chunk]
         pairs = reader.pairs([pair for order in orders for pair in order], first.prefixes)
         scores = torch.stack([network(pairs)[0] for network in networks])
         outputs.append(scores.unflatten(1, (len(orders), -1)).double().mean(1).cpu().numpy())
         cut.append(np.reshape([first.cuts(pair) for pair in pairs], (len(orders), -1)).any(0))
-    return np.concatenate(outputs, axis=1), np.concatenate(cut)
+    back = [place[pair] for pair in texts]
+    return np.concatenate(outputs, axis=1)[:, back], np.concatenate(cut)[back]
 
 
 def correlation(labels: Floats, outputs: Floats) -> float | None:
@@ -153,6 +157,10 @@ def _resources(tool: object) -> dict[str, str] | None:
     return dict(tool.resources) if isinstance(tool, Tagger | Glossary) else {"own": type(tool).__name__}
 
 # %% ../../nbs/53_estimator.ipynb #f3d54659
+# Kept outside the model, since packed 8-bit weights can be neither copied nor pickled.
+_fast_twins: WeakKeyDictionary[Network, Network] = WeakKeyDictionary()
+
+
 class PairModel(BaseEstimator):  # type: ignore[misc]
     "What both models share. After `fit`, `about_` says what the model was made from, and how training went."
 
@@ -198,8 +206,11 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
         self.networks_ = list(networks)
         return self
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "networks_")
+
     def _fitted(self) -> list[Network]:
-        if not hasattr(self, "networks_"):
+        if not self.__sklearn_is_fitted__():
             raise NotFittedError("This model is not trained yet. Call fit, or load_model.")
         return self.networks_
 
@@ -208,6 +219,8 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
         networks = self._fitted()
         if pairs.empty:
             return np.empty((len(networks), 0, width))
+        if self.fast:
+            networks = [_fast_twins.get(each) or _fast_twins.setdefault(each, sped_up(each)) for each in networks]
         outputs, cut = outputs_of(networks, self._reader, texts_of(pairs), self.settings_.symmetric)
         warn_of_cuts(pairs, cut, networks[0].max_length)
         return outputs

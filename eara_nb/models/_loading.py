@@ -22,20 +22,27 @@ def load_model(
     folder: PathLike,
     device: str | None = None,
     *,
+    fast: bool = False,
     tagger: TaggerLike | None = None,
     glossary: GlossaryLike | None = None,
 ) -> Model:
     """Open a saved model. It needs no network, and neither its backbone nor its corpus.
 
-    `tagger` and `glossary` are for a model that scores with one that could not be saved, such as your own function.
+    `fast` scores in fewer bits. `tagger` and `glossary` are for a model that scores with one that could not be saved,
+    such as your own function.
     """
     stored = read_model(folder)
     about = stored.record["about"]
     if about["method"] == "eara":
         return revive(
-            SimilarityModel(retrieval=about["retriever"] is not None, device=device), stored, tagger, glossary
+            SimilarityModel(retrieval=about["retriever"] is not None, device=device, fast=fast),
+            stored,
+            tagger,
+            glossary,
         )
     labels = about["labels"]
     words = dict(zip(labels.get("classes", ("low", "high")), labels["words"], strict=True))
-    model = PromptModel(template=about["template"], label_words=words, head_from=about["head"]["name"], device=device)
+    model = PromptModel(
+        template=about["template"], label_words=words, head_from=about["head"]["name"], device=device, fast=fast
+    )
     return revive(model, stored, tagger, glossary)

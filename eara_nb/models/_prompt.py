@@ -109,6 +109,7 @@ class PromptModel(PairModel):
 
     `template` has `{sentence1}`, `{mask}` and `{sentence2}`. `label_words` maps classes, or `low` and `high`, to words.
     `paraphrases` is True, False or a glossary. `head_from` names a checkpoint whose masked-LM head to borrow.
+    The other arguments are as in `SimilarityModel`.
     """
 
     _method, _recipes = "prompt", RECIPES
@@ -127,11 +128,12 @@ class PromptModel(PairModel):
         settings: Mapping[str, Any] | None = None,
         seed: int = 0,
         device: str | None = None,
+        fast: bool = False,
         verbose: bool = True,
     ) -> None:
         self.backbone, self.recipe, self.template, self.label_words = backbone, recipe, template, label_words
         self.head_from, self.paraphrases, self.alignment, self.tagger = head_from, paraphrases, alignment, tagger
-        self.settings, self.seed, self.device, self.verbose = settings, seed, device, verbose
+        self.settings, self.seed, self.device, self.fast, self.verbose = settings, seed, device, fast, verbose
 
     def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Self:
         "Train on the pairs `X`. With labelled `validation` pairs, the checkpoint that does best on them is kept."

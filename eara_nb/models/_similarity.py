@@ -113,7 +113,7 @@ def _consult(
 ) -> tuple[Sequence[str], list[list[Pair]]]:
     "The sentences of the model's corpus, and each pair's retrieved pairs. The corpus is noted in `about_`."
     settings, sentences, retrieved = model.settings_, [], []
-    corpus = once(lambda: ready_index(model.corpus), "corpus", model.corpus)
+    corpus = once(lambda: ready_index("sample" if model.corpus is None else model.corpus), "corpus", model.corpus)
     if model.retrieval:
         if not isinstance(corpus, Index):
             build = partial(
@@ -189,16 +189,17 @@ def _parts(pairs: pd.DataFrame, count: int, validation: int, seed: int) -> list[
 class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
     """Scores how alike two sentences are, on the scale of the labels that it was trained on.
 
-    `corpus` is unlabelled text (a file, a folder, a name, a list of notes) or an index. `recipe` is `default` or
-    `paper`, and chooses the `backbone` unless one is given. `alignment` and `retrieval` switch EARA's two parts.
-    `paraphrases` is True or a glossary, to explain rare words. `settings` changes single values of the recipe.
+    `corpus` is unlabelled text (a file, a folder, a name, a list of notes) or an index; by default the bundled
+    notes. `recipe` is `default` or `paper`, and chooses the `backbone` unless one is given. `alignment` and `retrieval`
+    switch EARA's two parts. `paraphrases` is True or a glossary, to explain rare words. `settings` changes single
+    values of the recipe. `fast` scores in fewer bits, at a small cost in accuracy.
     """
 
     _method, _recipes = "eara", RECIPES
 
     def __init__(
         self,
-        corpus: Corpus = "sample",
+        corpus: Corpus | None = None,
         *,
         backbone: PathLike | None = None,
         recipe: str = "default",
@@ -209,11 +210,12 @@ class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
         settings: Mapping[str, Any] | None = None,
         seed: int = 0,
         device: str | None = None,
+        fast: bool = False,
         verbose: bool = True,
     ) -> None:
         self.corpus, self.backbone, self.recipe = corpus, backbone, recipe
         self.alignment, self.retrieval, self.paraphrases, self.tagger = alignment, retrieval, paraphrases, tagger
-        self.settings, self.seed, self.device, self.verbose = settings, seed, device, verbose
+        self.settings, self.seed, self.device, self.fast, self.verbose = settings, seed, device, fast, verbose
 
     def fit(self, X: Any, y: Any = None, *, validation: Any = None, exclude: Any = None) -> Self:
         """Train on the pairs `X`, labelled by `y` or by their own `label` column.

@@ -20,6 +20,7 @@ from torch.nn import functional as F
 from tqdm.auto import tqdm
 
 from ..data._files import InputError
+from ..encoder._fast import half_type
 from ..encoder._forward import Encoder
 
 # %% ../../nbs/50_training.ipynb #9f5700f9
@@ -80,16 +81,10 @@ def _training_words(encoder: Encoder, words: Iterable[int]) -> Iterator[None]:
         small.table.index_add_(0, used, small.changes.detach()[1:])
         encoder.words = whole
 
-# %% ../../nbs/50_training.ipynb #124a5780
-def _half_type(device: torch.device) -> torch.dtype | None:
-    if device.type != "cuda":
-        return None
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-
-
+# %% ../../nbs/50_training.ipynb #01258719
 @contextmanager
 def _training_on_device(encoder: Encoder) -> Iterator[torch.amp.GradScaler]:
-    encoder.half_type = _half_type(encoder.device)
+    encoder.half_type = half_type(encoder.device)
     try:
         yield torch.amp.GradScaler(encoder.device.type, enabled=encoder.half_type == torch.float16)
     except torch.OutOfMemoryError:

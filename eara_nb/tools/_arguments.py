@@ -114,6 +114,7 @@ def build_parser() -> ArgumentParser:
     demo.add_argument("--out", metavar="DIR", help="save the similarity model in this new folder")
     for each in (predict, evaluate):
         each.add_argument("model", metavar="MODEL", help="a model's folder")
+        each.add_argument("--fast", action="store_true", help="score in fewer bits, at a small cost in accuracy")
     for each in (check, train, predict, evaluate):
         _add_data(each)
     _add_training(train)

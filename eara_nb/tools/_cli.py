@@ -132,10 +132,10 @@ def _predict(args: Namespace) -> None:
     if _is_benchmark(args):
         read = [(_read(args, "test"),) * 2].copy
     if not args.out:
-        write_scored(load_model(args.model, args.device), read, sys.stdout, args.details)
+        write_scored(load_model(args.model, args.device, fast=args.fast), read, sys.stdout, args.details)
         return
     with atomic_file(args.out, args.overwrite) as draft, draft.open("w", encoding="utf-8", newline="") as out:
-        write_scored(load_model(args.model, args.device), read, out, args.details)
+        write_scored(load_model(args.model, args.device, fast=args.fast), read, out, args.details)
 
 
 def _evaluate(args: Namespace) -> None:
@@ -143,7 +143,7 @@ def _evaluate(args: Namespace) -> None:
     from eara_nb.study._baselines import report_table
 
     pairs = _read(args, "test")
-    report = load_model(args.model, args.device).evaluate(pairs)
+    report = load_model(args.model, args.device, fast=args.fast).evaluate(pairs)
     if args.json:
         print(json.dumps(report))
         return

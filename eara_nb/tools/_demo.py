@@ -25,7 +25,7 @@ _TO_SCORE = [
     ("Start metformin 500 mg twice daily.", "The left ankle is swollen and tender."),
 ]
 _TO_CLASSIFY = [
-    ("She was anuric overnight.", "She passed no urine."),
+    ("She was tachycardic overnight.", "Her heart was beating fast."),
     ("He is normotensive.", "His blood pressure is high."),
 ]
 
