@@ -201,6 +201,14 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
         }
         return Reader(backbone.vocabulary, tagger, glossary, settings.align_types == "all")
 
+    def _warn_of_cuts(self, pairs: pd.DataFrame, backbone: Backbone, reader: Reader) -> None:
+        "Before training: refuse a network that cannot be built, and say which training pairs it will cut."
+        with torch.device("meta"):
+            network = self._network(Encoder(backbone.shape), backbone.vocabulary)
+        warn_of_cuts(
+            pairs, list(map(network.cuts, reader.pairs(texts_of(pairs), network.prefixes))), network.max_length
+        )
+
     def _finish(self, networks: Sequence[Network], reader: Reader) -> Self:
         self._reader = reader if networks[0].reads_types else replace(reader, tagger=None)
         self.networks_ = list(networks)

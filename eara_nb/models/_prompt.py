@@ -23,7 +23,7 @@ from ..data._metrics import accuracy, class_report, score_report
 from ..data._pairs import as_pairs, numeric_labels
 from ..encoder._backbones import Backbone, load_backbone, load_masked_lm_head
 from ..encoder._embeddings import choose_device
-from ..encoder._forward import Encoder
+from ..encoder._forward import Encoder, Watch
 from ..encoder._templates import PAPER_TEMPLATE, Template
 from ..encoder._tokens import Vocabulary
 from ..entities._regularizer import regularizer
@@ -38,9 +38,8 @@ from eara_nb.models._estimator import (
     label_scale,
     outputs_of,
     texts_of,
-    warn_of_cuts,
 )
-from ._inputs import sharing_work
+from ._inputs import Reader, sharing_work
 from ._training import seeded, train
 from ..paraphrase._insertion import GlossaryLike
 
@@ -103,6 +102,27 @@ def _donor(backbone: Backbone, name: PathLike | None) -> Backbone:
         raise InputError(f"The head of {donor.name} does not fit {backbone.name}: their width or vocabulary differs.")
     return donor
 
+# %% ../../nbs/58_prompt.ipynb #34e29d85
+def _tune(
+    model: PairModel, cloze: Cloze, reader: Reader, watch: Watch | None, pairs: pd.DataFrame, held: pd.DataFrame
+) -> list[dict[str, Any]]:
+    "Train `cloze` on `pairs`, and validate on `held` if there are any."
+    settings, labels = model.settings_, model.about_["labels"]
+    examples, targets = reader.pairs(texts_of(pairs), cloze.prefixes), _targets(pairs, labels)
+
+    def loss(batch: list[int]) -> Tensor:
+        logits, misalignment = cloze.forward([examples[i] for i in batch], watch)
+        return F.cross_entropy(logits, cloze.tensor(targets[batch])) + misalignment * float(settings.align_weight)
+
+    def validate() -> float | None:
+        logits = outputs_of([cloze], reader, texts_of(held), settings.symmetric)[0][0]
+        return (accuracy if "classes" in labels else correlation)(
+            _gold(held, labels), _answers(softmax(logits, 1), labels)
+        )
+
+    title = "Training" if model.verbose else None
+    return train(cloze, len(examples), loss, cloze.words(examples), settings, validate if len(held) else None, title)
+
 # %% ../../nbs/58_prompt.ipynb #b49664d8
 class PromptModel(PairModel):
     """Classifies or scores sentence pairs by filling a gap between them, from very few labels.
@@ -140,7 +160,7 @@ class PromptModel(PairModel):
         pairs = as_pairs(X, y, labelled=True)
         settings, labels = self._check(pairs)
         held = pairs.head(0) if validation is None else as_pairs(validation, labelled=True)
-        held_gold = _gold(held, labels)
+        _gold(held, labels)  # refuses unknown labels
         device, backbone = choose_device(self.device), load_backbone(self.backbone or MASKED_MODEL)
         donor, watch = (
             _donor(backbone, self.head_from),
@@ -149,23 +169,10 @@ class PromptModel(PairModel):
         head, reader = load_masked_lm_head(donor.name), self._begin(pairs, backbone, settings, labels)
         self.about_ |= {"template": self.template, "head": {"name": donor.name, "revision": donor.revision}}
         with sharing_work(), seeded(self.seed):
+            self._warn_of_cuts(pairs, backbone, reader)
             cloze = self._network(backbone.encoder(settings.dropout), backbone.vocabulary).to(device)
             cloze.start(head)
-            examples, targets = reader.pairs(texts_of(pairs), cloze.prefixes), _targets(pairs, labels)
-            warn_of_cuts(pairs, [cloze.cuts(pair) for pair in examples], cloze.max_length)
-
-            def loss(batch: list[int]) -> Tensor:
-                logits, misalignment = cloze.forward([examples[i] for i in batch], watch)
-                return F.cross_entropy(logits, cloze.tensor(targets[batch])) + settings.align_weight * misalignment
-
-            def validate() -> float | None:
-                logits = outputs_of([cloze], reader, texts_of(held), settings.symmetric)[0][0]
-                return (accuracy if "classes" in labels else correlation)(
-                    held_gold, _answers(softmax(logits, 1), labels)
-                )
-
-            check, title = validate if len(held) else None, "Training" if self.verbose else None
-            self.about_["history"] = [train(cloze, len(examples), loss, cloze.words(examples), settings, check, title)]
+            self.about_["history"] = [_tune(self, cloze, reader, watch, pairs, held)]
         return self._finish([cloze], reader)
 
     def predict_proba(self, X: Any) -> Floats:

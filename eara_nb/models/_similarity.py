@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from pydantic import PositiveInt
 from sklearn.base import RegressorMixin
 from torch import Tensor
@@ -39,7 +40,6 @@ from eara_nb.models._estimator import (
     label_scale,
     outputs_of,
     texts_of,
-    warn_of_cuts,
 )
 from ._inputs import Pair, Reader, once, sharing_work
 from ._training import seeded, train
@@ -185,6 +185,24 @@ def _parts(pairs: pd.DataFrame, count: int, validation: int, seed: int) -> list[
         label_scale(pairs.iloc[rows], None)
     return parts
 
+# %% ../../nbs/56_similarity.ipynb #ea6be276
+def _train_networks(
+    model: PairModel, lesson: _Lesson, parts: list[tuple[list[int], list[int]]], device: torch.device
+) -> list[Scorer]:
+    "One trained network for each of `parts`. Their history and their line go into `about_`."
+    backbone, scorers, history, outputs = lesson.backbone, [], [], np.empty(len(lesson.labels))
+    for number, (rows, unseen) in enumerate(parts):
+        title = "Training" + f" network {number + 1} of {len(parts)}" * (len(parts) > 1)
+        with seeded(model.seed * len(parts) + number):
+            scorer = model._network(backbone.encoder(lesson.settings.dropout), backbone.vocabulary).to(device)
+            assert isinstance(scorer, Scorer)
+            history.append(lesson.teach(scorer, rows, unseen, title if model.verbose else None))
+        measured = unseen if len(parts) > 1 else rows + unseen
+        outputs[measured] = lesson.outputs(scorer, measured)
+        scorers.append(scorer)
+    model.about_["history"], model.about_["labels"]["line"] = history, fit_line(outputs, lesson.labels)
+    return scorers
+
 # %% ../../nbs/56_similarity.ipynb #0f9c7725
 class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
     """Scores how alike two sentences are, on the scale of the labels that it was trained on.
@@ -234,27 +252,14 @@ class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
         watch = regularizer(settings, backbone.shape) if self.alignment else None
         reader = self._begin(pairs, backbone, settings, {"scale": scale})
         with sharing_work():
+            self._warn_of_cuts(pairs, backbone, reader)
             corpus, retrieved = _consult(
                 self, texts_of(pairs), [*_sentences(held), *_sentences(exclude)], backbone, reader
             )
             lesson = _Lesson(
                 backbone, settings, reader, watch, corpus, texts_of(pairs) + texts_of(held), labels, retrieved
             )
-            scorers, outputs, self.about_["history"] = [], np.empty(len(labels)), []
-            for number, (rows, unseen) in enumerate(parts):
-                with seeded(self.seed * len(parts) + number):
-                    scorers.append(
-                        scorer := self._network(backbone.encoder(settings.dropout), backbone.vocabulary).to(device)
-                    )
-                    if number == 0:
-                        warn_of_cuts(
-                            pairs, [scorer.cuts(pair) for pair in reader.pairs(texts_of(pairs))], scorer.max_length
-                        )
-                    title = "Training" + f" network {number + 1} of {len(parts)}" * (len(parts) > 1)
-                    self.about_["history"].append(lesson.teach(scorer, rows, unseen, title if self.verbose else None))
-                measured = unseen if len(parts) > 1 else rows + unseen
-                outputs[measured] = lesson.outputs(scorer, measured)
-        self.about_["labels"]["line"] = fit_line(outputs, labels)
+            scorers = _train_networks(self, lesson, parts, device)
         return self._finish(scorers, reader)
 
     def predict(self, X: Any) -> Floats:
