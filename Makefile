@@ -36,11 +36,11 @@ export: .venv/dev-installed
 	.venv/bin/nbdev_clean
 	.venv/bin/nbdev_export
 
-# Measures afresh, and rewrites the two notebooks' outputs and their records in data/results. Keep the machine idle.
+# Measures afresh, and rewrites these notebooks' outputs and their records in data/results. Keep the machine idle.
 bench: .venv/dev-installed
-	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace nbs/90_speed.ipynb nbs/91_memory.ipynb
+	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace nbs/9*.ipynb
 	.venv/bin/nbdev_clean
-	@echo "The tables are in nbs/90_speed.ipynb and nbs/91_memory.ipynb."
+	@echo "The tables are in notebooks 90 to 92."
 
 # Uses the machine's own Python and torch, and installs nothing: a GPU node may have no network.
 gpu:

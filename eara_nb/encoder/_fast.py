@@ -24,13 +24,14 @@ class Int8Linear(nn.Module):
         self.scales = weight.abs().amax(1).clamp(min=1e-12) / 63
         self.packed = torch.ops.onednn.qlinear_prepack((weight / self.scales[:, None]).round().to(torch.int8), None)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
+        # The kernel wants unsigned bytes around 128. A cast truncates, so the extra half rounds.
+        self.middle = torch.full((linear.in_features,), 128.5)
 
     def forward(self, x: Tensor) -> Tensor:
         t = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp_(min=1e-12).div_(127)
-        # The kernel wants unsigned bytes around 128. The cast truncates, so the extra half rounds.
-        # It also compiles itself anew for each number of rows, so that number is rounded up.
+        # The kernel compiles itself anew for each number of rows, so that number is rounded up.
         rounded = torch.zeros(-(-len(x) // 32) * 32, x.shape[1], dtype=torch.uint8)
-        rounded[: len(x)] = x.mul(t.reciprocal()).add_(128.5).to(torch.int16)
+        rounded[: len(x)] = torch.addcmul(self.middle, x, t.reciprocal()).to(torch.int16)  # faster than straight
         product = torch.ops.onednn.qlinear_pointwise(
             rounded, 1.0, 128, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
         )[: len(x)]
