@@ -20,7 +20,7 @@ from ..data import _splits
 from ..data._files import PathLike, write_record
 from ..data._metrics import ConstantError, class_report, macro_f1, paired_difference, pearson, score_report
 from ..data._pairs import as_pairs, pairs_hash
-from ..models._estimator import PairModel
+from ..models._estimator import PairModel, source_of
 from ..models._inputs import sharing_work
 from ..models._loading import Model
 from ..models._similarity import SimilarityModel
@@ -41,7 +41,7 @@ def plan_folds(model: Model, pairs: pd.DataFrame, count: int, group: str | None)
     model._check(pairs)
     for number in range(count):
         part = pairs[fold != number]
-        part.attrs["source"] = f"{pairs.attrs.get('source', 'The data')} without fold {number + 1}"
+        part.attrs["source"] = f"{source_of(pairs)} without fold {number + 1}"
         model._check(part)
     return fold
 

@@ -105,7 +105,8 @@ def _one_draw(
     if classes:
         baselines = {"majority": majority(training["label"].to_numpy(), len(test))}
     else:
-        baselines = untrained_scores(test, baseline or fitted.about_["backbone"]["name"], model.device)
+        frozen = baseline or fitted.about_["backbone"]["name"]
+        baselines = once(lambda: untrained_scores(test, frozen, model.device), "baselines", frozen, test)
     paraphrased = np.array([any(a.asides + b.asides) for a, b in fitted._reader.pairs(texts_of(test))])
     flipped = flips(test, guesses[PLAIN], guesses[EXPLAINED], fitted.about_["labels"].get("scale"))
     flipped = flipped.assign(seed=model.seed, paraphrased=paraphrased[flipped.index])
