@@ -1,6 +1,8 @@
 """The published files in EARA_DATA, against a second reading by pandas."""
 
 import csv
+import textwrap
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,9 @@ import pytest
 from eara_nb.data import _downloads
 from eara_nb.data._corpora import read_corpus
 from eara_nb.data._datasets import load_dataset
+from eara_nb.data._files import value_hash
 from eara_nb.data._pairs import read_pairs
+from eara_nb.data._sentences import split_sentences
 from eara_nb.data._splits import folds, sentence_groups
 
 NAMES = ["sentence1", "sentence2", "label"]
@@ -55,18 +59,34 @@ def test_rows_order_and_labels(open_data, name, split, files, options, columns, 
     assert len(pairs) == size and load_dataset(name)["id"].is_unique and pairs.attrs["source"] == name
 
 
-@pytest.mark.parametrize(
-    ("file", "columns", "size"),
-    [
-        ("biosses/annotation_pairs_scores.tsv", None, 100),
-        ("ebmsass/outcome_pairs.txt", ["2", "3", "4"], 200),
-        ("healthver/healthver_dev.csv", None, 1917),
-        ("mqp/mqp.csv", ["2", "3", "4"], 3048),
-        ("stsb/stsb-en-test.csv", None, 1379),
-    ],
-)
-def test_published_files_read_as_a_users_own(file, columns, size):
-    assert len(read_pairs(_downloads.fetch(file), columns)) == size
+@pytest.mark.filterwarnings("ignore:.*the mean of")
+@pytest.mark.parametrize("name", ["biosses", "ebmsass", "healthver", "mqp", "stsb"])
+def test_published_pairs_read_as_a_users_own_with_no_options(open_data, name):
+    files = [file for file in (open_data / name).iterdir() if file.suffix in (".tsv", ".txt", ".csv")]
+    rows = [row for file in files for row in read_pairs(file)[NAMES].values.tolist()]
+    assert sorted(rows) == sorted(load_dataset(name)[NAMES].values.tolist())
+
+
+@pytest.mark.parametrize("name", ["pubmedqa", "mts-dialog", "aci-bench"])
+def test_published_text_reads_as_a_users_own(open_data, name):
+    files = [file for file in (open_data / name).iterdir() if file.suffix in (".csv", ".json")]
+    assert {sentence for file in files for sentence in read_corpus(file)} >= set(read_corpus(name))
+
+
+def test_the_corpus_of_the_stored_runs_is_unchanged():
+    assert value_hash(list(read_corpus("pubmedqa"))).startswith("3159defef91fa277")
+
+
+@pytest.mark.parametrize("case", [str, str.upper, str.lower])
+def test_wrapped_notes_give_the_sentences_of_unwrapped_ones(open_data, case):
+    found, wanted = 0, 0
+    for note in map(case, by_pandas(open_data / "aci-bench" / name for name in ("train.csv", "valid.csv"))["note"]):
+        lines = [textwrap.fill(line, 65, break_long_words=False, break_on_hyphens=False) for line in note.splitlines()]
+        whole = Counter(split_sentences(note))
+        found += (whole & Counter(split_sentences("\n".join(lines)))).total()
+        wanted += whole.total()
+    print(f"{case.__name__}: {found / wanted:.3f} of {wanted} sentences")
+    assert found / wanted > 0.99
 
 
 def test_ebmsass_has_five_equal_folds_that_share_no_sentence():

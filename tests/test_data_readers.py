@@ -14,11 +14,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb.data._corpora import read_corpus, split_sentences
+from eara_nb.data._corpora import read_corpus
 from eara_nb.data._files import InputError
 from eara_nb.data._pairs import as_pairs, read_pairs, read_unlabelled, where
+from eara_nb.data._sentences import split_sentences
 from eara_nb.data._tables import read_table, write_csv
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # test_data_formats.py checks the warnings
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 NAMES = ["sentence1", "sentence2", "label"]
 ROWS = [
@@ -61,6 +63,23 @@ FORMS = {
     "unquoted.txt": RAW_TSV,
     "tabs.csv": RAW_TSV,
     "pairs.jsonl": PAIRS.to_json(orient="records", lines=True),
+    **{f"{orient}.json": PAIRS.to_json(orient=orient) for orient in ("records", "columns", "split", "index", "values")},
+    "schema.json": PAIRS.to_json(orient="table", indent=1),
+    "lists.json": json.dumps(PAIRS.to_dict("list")),
+    "windows-1252.csv": CSV.encode("cp1252"),
+    "utf-32.csv": CSV.encode("utf-32"),
+    "title.csv": "Ward 4 pairs,,\n,,\n" + CSV,
+    "details.csv": "Exported,3 May\nBy,Ward 4\n\n" + CSV,
+    "title.tsv": "Pairs, graded\n" + PAIRS.to_csv(index=False, sep="\t"),
+    "title-no-header.tsv": "Pairs\n\n" + RAW_TSV,
+    "group-names.csv": "Texts,,Outcome\n" + CSV,
+    "sep-line.csv": "sep=;\n" + PAIRS.to_csv(index=False, sep=";"),
+    "bars.txt": PAIRS.to_csv(index=False, sep="|"),
+    "id-no-header.csv": PAIRS.set_axis(["p1", "p2", "p3"]).to_csv(header=False),
+    "from-r.txt": PAIRS.set_axis([1, 2, 3]).to_csv(sep="\t", index_label=False, quoting=csv.QUOTE_NONNUMERIC),
+    "separator-after-rows.csv": CSV.replace("\n", ",\n").replace("label,", "label"),
+    "full-width.csv": CSV.replace("4.5", "４．５"),
+    "pairs.parquet": PAIRS.astype({"label": "float32", "sentence2": "category"}).to_parquet(),
 }
 
 
@@ -91,7 +110,7 @@ def test_a_late_quoted_cell_is_noticed(saved):
     [
         ("", "is empty"),
         ("sentence1,sentence2\n", "no pairs"),
-        ("sentence1,sentence2\nSecret é,b\n".encode("cp1252"), "line 2: not UTF-8"),
+        ("sentence1,sentence2\nSecret доза,b\n".encode("cp1251"), "line 2: neither UTF-8.*`encoding`"),
         (b"PK\x03\x04", "Excel"),
         ('sentence1,sentence2\n"Secret\nnote",b\nSecret, too,b\n', "line 4 has 3"),
         ("sentence1,sentence2,label\nSecret,b,yes\nsentence1,sentence2,label\n", "line 3 repeats the header"),
@@ -100,9 +119,19 @@ def test_a_late_quoted_cell_is_noticed(saved):
         ("sentence1,sentence2,label\nSecret,b,1e999\n", "line 2: the label is empty, missing or not finite"),
         ("sentence1,sentence2,score,similarity\nSecret,b,1,2\n", "could be the label"),
         ("Secret rash,No itch\nThe chest is clear.,The lungs are clear.\n", "by number"),
-        ("p1,Secret rash.,No itch.\n", "not sentence, sentence, label"),
-        ('{"sentence1": "Secret", "sentence2": "b"}\n{"sentence1": "Secret\n', "line 2 is not a JSON object"),
-        ('{"sentence1": "Secret", "sentence1": "b"}\n', "line 1: a key appears twice"),
+        ("ward,Secret rash.,No itch.\n", "not sentence, sentence, label"),
+        ('{"sentence1": "Secret", "sentence2": "b"}\n{"sentence1": "Secret\n', "line 2 is not valid JSON"),
+        ('{"sentence1": "Secret", "sentence1": "b"}\n', "a key appears twice"),
+        ('{"sentence1": "Secret", "sentence2": "b"}\n["Secret", "b"]\n', "line 2 is not of the same shape"),
+        ('{"sentence1": ["Secret"], "sentence2": ["a", "b"]}', "not a table"),
+        ('[{"sentence1": "Secret\\ud800", "sentence2": "b"}]', "record 1 has an escape"),
+        ("Secret,b,1\nsentence1,sentence2,label\nc,d,2\n", "line 2 looks like the header"),
+        ("sentence1,sentence2,label\nSecret,b,yes\nc,d,yes.\n", "line 3: the label differs only"),
+        ("id,sentence1,sentence2,label\n1,Secret,b,4,5\n2,c,d,3,5\n", "line 2 has 5"),
+        ("sentence1,sentence2,label\nSecret,b,4,5\nc,d,3,5\n", "line 2 has 4"),
+        ("s1,s2,rater1,rater2\nSecret,b,1,2\nc,d,Secret,2\ne,f,1,2\n", "line 3: the score under rater1"),
+        ("```csv\nsentence1,sentence2\nSecret,b\n```\n", "code fence"),
+        (b"\xd0\xcf\x11\xe0Secret", "Save it as .xlsx"),
     ],
 )
 def test_a_refusal_names_the_cause_and_quotes_nothing(saved, content, cause):

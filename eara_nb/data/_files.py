@@ -104,7 +104,7 @@ def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:
         raise InputError(f"{path.parent} holds no saved {kind}: {path.name} is missing.")
     try:
         record = json.loads(path.read_bytes())
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InputError(f"{path} is damaged: it is not valid JSON. Restore it from a copy.") from None
     if not isinstance(record, dict) or record.get("format") != f"eara_nb.{kind}":
         raise InputError(f"{path} does not describe an eara_nb {kind}.")

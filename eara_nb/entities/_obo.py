@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Synonym', 'Term', 'read_obo', 'package_file', 'hpo_path', 'descendants']
 
-# %% ../../nbs/21_obo.ipynb #bf76df89
-import gzip
+# %% ../../nbs/21_obo.ipynb #032ff849
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data._files import InputError, PathLike
+from ..data._text import open_text
 
 # %% ../../nbs/21_obo.ipynb #a8be2bc7
 class Synonym(NamedTuple):
@@ -74,7 +74,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[tuple[int, _Block]]:
         yield first, block
 
 
-def _term(block: _Block, path: Path, first: int) -> Term:
+def _term(block: _Block, path: PathLike, first: int) -> Term:
     ids, names, parents = ([_plain(value) for _, value in block.get(tag, ())] for tag in ("id", "name", "is_a"))
     if len(ids) != 1:
         raise InputError(f"{path}, line {first}: a term needs exactly one id.")
@@ -87,17 +87,11 @@ def _term(block: _Block, path: Path, first: int) -> Term:
 # %% ../../nbs/21_obo.ipynb #3bd680df
 def read_obo(path: PathLike) -> Iterator[Term]:
     "Stream the current terms of an OBO file, which may be gzipped."
-    path = Path(path)
     first = 0
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
-            for first, block in _blocks(lines):
-                if not any(_plain(value) == "true" for _, value in block.get("is_obsolete", ())):
-                    yield _term(block, path, first)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text, as an OBO file must be. Save it as UTF-8.") from None
-    except (OSError, EOFError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or 'it is damaged'}.") from None
+    with open_text(path) as lines:
+        for first, block in _blocks(lines):
+            if not any(_plain(value) == "true" for _, value in block.get("is_obsolete", ())):
+                yield _term(block, path, first)
     if not first:
         raise InputError(f"{path} is not an OBO file: it has no [Term] line.")
 

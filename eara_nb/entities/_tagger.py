@@ -7,7 +7,6 @@ __all__ = ['ReadySpans', 'Ontologies', 'overlay', 'read_terms', 'read_spans', 'l
 
 # %% ../../nbs/25_tagger.ipynb #8bd7ae46
 import hashlib
-import json
 import os
 import re
 from bisect import bisect_left, bisect_right
@@ -17,6 +16,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..data._files import InputError, PathLike, value_hash
+from ..data._text import json_values
+from ._ctakes import ctakes_spans, is_xmi
 from ._lexicon import NO_ENTITY, Lexicon, name_key, pack, split_words, unpack
 from ._patterns import compound_spans, pattern_spans, shape_spans
 from ._sources import compile_sources, default_sources, mesh_source, obo_source
@@ -46,9 +47,10 @@ def _term_rows(terms: PathLike | Mapping[str, str]) -> Iterator[tuple[str, Any, 
         names = [cell.lower() for cell in rows.pop(0)[1]]
     if len(names) != 2 and not {"term", "type"} <= set(names):
         raise InputError(f"{terms} needs two columns, or a header that names two of them term and type.")
-    kind = names.index("type") if "type" in names else 1
+    known = [sum(cells[i].lower() in TYPES for _, cells in rows) for i in (0, 1)]  # without a header, either order
+    kind = names.index("type") if "type" in names else int(known[1] >= known[0])
     term = names.index("term") if "term" in names else 1 - kind
-    yield from ((f"{terms}, line {line}", cells[term], cells[kind]) for line, cells in rows)
+    yield from ((f"{terms}, {table.index.name} {line}", cells[term], cells[kind]) for line, cells in rows)
 
 # %% ../../nbs/25_tagger.ipynb #d23c5ca5
 def read_terms(terms: PathLike | Mapping[str, str]) -> dict[str, str]:
@@ -74,17 +76,12 @@ def _span_rows(spans: ReadySpans) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(spans, Mapping):
         yield from ((f"spans, entry {number}", *item) for number, item in enumerate(spans.items(), 1))
         return
-    try:
-        lines = Path(spans).read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError):
-        raise InputError(f"Cannot read {spans}: it must be a UTF-8 file of JSON lines.") from None
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-                yield f"{spans}, line {number}", record["text"], record["spans"]
-            except (ValueError, KeyError, TypeError, RecursionError):
-                raise InputError(f'{spans}, line {number}: expected a JSON object with "text" and "spans".') from None
+    for line, value in json_values(spans):
+        for number, record in enumerate(value if line is None and isinstance(value, list) else [value], 1):
+            where = f"{spans}, line {line}" if line else f"{spans}, record {number}"
+            if not isinstance(record, dict) or not {"text", "spans"} <= set(record):
+                raise InputError(f'{where}: expected a JSON object with "text" and "spans".')
+            yield where, record["text"], record["spans"]
 
 # %% ../../nbs/25_tagger.ipynb #3ad79dd3
 def _trimmed(text: str, spans: Iterable[Span]) -> list[Span]:
@@ -94,8 +91,19 @@ def _trimmed(text: str, spans: Iterable[Span]) -> list[Span]:
     return longest_first(span for span in moved if span.start < span.end)
 
 
+def _read_ctakes(path: PathLike) -> dict[str, list[Span]]:
+    ready: dict[str, list[Span]] = {}
+    for text, found in ctakes_spans(path):
+        ready.setdefault(text.strip(), _trimmed(text, found))  # context may change the spans of a repeated sentence
+    if not any(ready.values()):
+        raise InputError(f"{path} has no entity mentions. Run a cTAKES pipeline that includes the dictionary look-up.")
+    return ready
+
+# %% ../../nbs/25_tagger.ipynb #ce3e56ac
 def read_spans(spans: ReadySpans) -> dict[str, list[Span]]:
     "Checked spans for each trimmed text."
+    if not isinstance(spans, Mapping) and (Path(spans).is_dir() or is_xmi(spans)):
+        return _read_ctakes(spans)
     ready: dict[str, list[Span]] = {}
     for where, text, items in _span_rows(spans):
         if not isinstance(text, str) or not isinstance(items, Iterable):
@@ -192,8 +200,8 @@ class Tagger:
 
     `mesh` adds MeSH, a download. `obo` adds ontologies: paths, or a mapping from path to type. `terms` is a table or a
     mapping from term to type. `model` names a token-classification model, and `labels` maps its labels to types.
-    `spans` maps texts to ready spans, or is a file of JSON lines. `defaults=False` leaves out the built-in lists and
-    patterns. `resources` gives the hash of everything that the tagger was made from.
+    `spans` maps texts to ready spans, or is a JSON file, a cTAKES XMI file or a folder of those from cTAKES.
+    `defaults=False` leaves out the built-in lists and patterns. `resources` gives the hash of each source.
     """
 
     def __init__(

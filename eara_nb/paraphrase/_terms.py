@@ -7,6 +7,7 @@ __all__ = ['Meaning', 'term_key', 'is_term', 'other_forms', 'explained_until', '
 
 # %% ../../nbs/42_terms.ipynb #4a1f9675
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
@@ -54,6 +55,8 @@ _BRITISH = [
 # %% ../../nbs/42_terms.ipynb #01db54e6
 def other_forms(key: str) -> list[str]:
     "The keys of a term's plurals and British spellings."
+    if (composed := unicodedata.normalize("NFC", key)) != key:  # saved with its accents as separate characters
+        return [composed, *other_forms(composed)]
     if key != key.lower():
         return [key + "s"] if key[-1].isupper() else []
     british = key
