@@ -68,8 +68,11 @@ def _candidates(
     if isinstance(model, Baseline):
         yield {}, model
         return
-    if grid and split.validation is None and getattr(model._settings(), "folds", 1) == 1:
-        raise InputError("A search needs validation pairs. Give the protocol some, or the model folds of its own.")
+    votes = (
+        getattr(model._settings(), "network", None) == "cross" and model._settings().folds > 1
+    )  # each on a fold of its own
+    if grid and split.validation is None and not votes:
+        raise InputError("A search needs validation pairs. Give the protocol some, or use the paper's five networks.")
     for values in product(*grid.values()):
         tried = dict(zip(grid, values, strict=True))
         yield tried, variant(model, seed=seed, settings={**(model.settings or {}), **tried})

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Measure', 'Cells', 'SUMMARY_VERSION', 'score_measures', 'class_measures', 'resampled', 'over_pairs', 'over_draws',
-           'Trial', 'describe', 'flip_effects', 'figure_text', 'Summary', 'summarise', 'load_summary']
+           'Trial', 'describe', 'flip_effects', 'flips', 'figure_text', 'Summary', 'summarise', 'load_summary',
+           'flipped_pairs']
 
 # %% ../../nbs/67_summaries.ipynb #c45e95b2
 import warnings
@@ -24,7 +25,7 @@ from ..data._metrics import Floats
 from ..data._pairs import numeric_labels
 from ..models._cloze import label_of
 from ..models._inputs import sharing_work
-from ._protocols import Draws
+from ._protocols import Draws, load_pairs, row_ids
 from ._runner import Study, plan, run_file
 from ._runs import RUN_VERSION, Run, write_compact
 
@@ -92,19 +93,17 @@ def resampled(measure: Measure, count: int) -> Floats:
 
 def over_pairs(values: Floats) -> dict[str, Any]:
     "The `value`, 95% `interval` and `p` against zero, from what `resampled` gave."
-    if np.isnan(values[0]):
-        return {"value": None, "interval": None, "p": None}
+    if np.isnan(values[0]) or np.isnan(values).mean() > 0.02:
+        return {"value": None if np.isnan(values[0]) else values[0], "interval": None, "p": None}
     lows, highs = np.nan_to_num(values[1:], nan=-2), np.nan_to_num(values[1:], nan=2)
     p = 2 * (1 + min((lows <= 0).sum(), (highs >= 0).sum())) / len(values)
     return {"value": values[0], "interval": [np.quantile(lows, 0.025), np.quantile(highs, 0.975)], "p": min(1.0, p)}
 
 
 def over_draws(values: Floats) -> dict[str, Any]:
-    "The same, from one value for each draw. A single draw gives no interval."
-    if len(values) < 2 or np.isnan(values).any():
+    "The same, from one value for each draw. Draws that show no spread, like a single one, give no interval."
+    if np.isnan(values).any() or np.ptp(values) < 1e-9:
         return {"value": values.mean(), "interval": None, "p": None}
-    if not np.ptp(values):
-        return {"value": values[0], "interval": [values[0]] * 2, "p": None}
     test = stats.ttest_1samp(values, 0)
     return {"value": values.mean(), "interval": list(test.confidence_interval()), "p": test.pvalue}
 
@@ -167,6 +166,12 @@ class Trial:
             measures = score_measures(
                 self.gold, self.column("prediction"), self.column("interval"), "scale" in self.labels and not self.also
             )
+        for name, probe in ({} if self.also else self.parts[0][0].probes).items():
+            seen = [record["probes"][name] for _, record in self.parts]
+            columns = {
+                column: np.concatenate([each[column] for each in seen]) for column in seen[0] if column != "picture"
+            }
+            measures |= probe.measures(columns, self)
         return {name: resampled(measure, len(self.gold)) for name, measure in measures.items()}
 
 # %% ../../nbs/67_summaries.ipynb #95e88565
@@ -217,9 +222,11 @@ def _cell(trials: Mapping[int, Trial], by_draw: bool) -> dict[str, Any]:
         "chosen": [run.place["tried"] for run, _ in parts if run.place["tried"]],
         "fit_seconds": np.mean([record["seconds"]["fit"] for _, record in parts]),
         "threads": parts[0][1]["threads"],
-        "probes": {}
-        if first.also
-        else {name: [record["probes"][name] for _, record in parts] for name in parts[0][0].probes},
+        "pictures": {
+            name: seen["picture"]
+            for name, seen in parts[0][1]["probes"].items()
+            if "picture" in seen and not first.also
+        },
     }
 
 # %% ../../nbs/67_summaries.ipynb #6ebb6d05
@@ -234,6 +241,14 @@ def flip_effects(
     return np.select([~moved, gain > 0, gain < 0], ["", "helped", "hurt"], "neither")
 
 
+def flips(test: pd.DataFrame, guesses: Mapping[str, NDArray[Any]], scale: Sequence[float] | None) -> pd.DataFrame:
+    "The rows of `test` that flipped from the first of two named `guesses` to the second, with each one's `effect`."
+    before, after = guesses.values()
+    effect = flip_effects(test["label"].to_numpy(), before, after, scale)
+    added: dict[str, Any] = {"id": row_ids(test), **guesses, "effect": effect}
+    return test[["sentence1", "sentence2", "label"]].assign(**added).iloc[np.flatnonzero(effect != "")]
+
+# %% ../../nbs/67_summaries.ipynb #b0b00173
 def _comparison(pairs: Sequence[tuple[Trial, Trial]], by_draw: bool) -> dict[str, Any]:
     "One arm minus another, from their trials seed by seed."
     first, second = pairs[0]
@@ -330,13 +345,17 @@ class Summary:
 def summarise(study: Study, folder: PathLike) -> Summary:
     "Judge the stored runs of `study` against its data, and store the result as `NAME.json` in place of the last."
     with sharing_work():
-        trials = _trials(study, folder)
+        trials, rows = (
+            _trials(study, folder),
+            {name: len(load_pairs(protocol.data)) for name, protocol in study.sets.items()},
+        )
     if not trials:
         raise InputError(
             f"{folder} holds no finished run of {study.name} with today's settings and data. Run it first."
         )
     cells = [
-        {"set": name, "backbone": backbone, "arm": arm} | _cell(seeds, isinstance(study.sets.get(name), Draws))
+        {"set": name, "backbone": backbone, "arm": arm, "rows": rows.get(name)}
+        | _cell(seeds, isinstance(study.sets.get(name), Draws))
         for (name, backbone, arm), seeds in trials.items()
     ]
     write_compact(
@@ -354,3 +373,19 @@ def load_summary(name: str, folder: PathLike) -> Summary:
         return Summary(name)
     record = read_record(file, "summary", SUMMARY_VERSION)
     return Summary(name, record["cells"], record["comparisons"])
+
+# %% ../../nbs/67_summaries.ipynb #c34f4f24
+def flipped_pairs(study: Study, folder: PathLike, comparison: str) -> pd.DataFrame:
+    "The test pairs that flipped in one of the study's comparisons, with their sentences, for every set and seed."
+    (after, before), tables = study.comparisons[comparison], []
+    with sharing_work():
+        cells = _trials(study, folder)
+    for (name, backbone, arm), trials in cells.items():
+        others = cells.get((name, backbone, before), {}) if arm == after and name in study.sets else {}
+        for seed in sorted(trials.keys() & others.keys()):
+            test = pd.concat([run.split.test for run, _ in trials[seed].parts])
+            guesses = {before: others[seed].column("prediction"), after: trials[seed].column("prediction")}
+            tables.append(
+                flips(test, guesses, trials[seed].labels.get("scale")).assign(set=name, backbone=backbone, seed=seed)
+            )
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
