@@ -19,7 +19,8 @@ from ..encoder._forward import Encoder, Watch
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._matrix import paint, with_types
 from ..entities._spans import PAPER_TYPES, TYPES, TaggerLike, checked_spans
-from ..paraphrase._insertion import GlossaryLike, checked_insertions, insert, shift_spans
+from ..paraphrase._helpful import bridges
+from ..paraphrase._insertion import GlossaryLike, Insertion, checked_insertions, insert, shift_spans
 
 # %% ../../nbs/51_inputs.ipynb #ba9aafeb
 _Result = TypeVar("_Result")
@@ -58,28 +59,43 @@ class Reader:
     tagger: TaggerLike | None = None
     glossary: GlossaryLike | None = None
     all_types: bool = True  # else the paper's nine
+    bridges_only: bool = False  # in a pair, only the paraphrases that bring the two sentences closer
 
-    def read(self, texts: Sequence[str], prefix: str = "") -> list[Pieces]:
-        "The pieces of each text. `prefix` is as for `Vocabulary.split`."
-        known: dict[str, Pieces] = once(dict, "pieces", *vars(self).values(), prefix)
-        new = [text for text in dict.fromkeys(texts) if text not in known]
-        insertions = [checked_insertions(self.glossary, text) if self.glossary else [] for text in new]
-        explained = [insert(text, found) for text, found in zip(new, insertions, strict=True)]
+    def _insertions(self, text: str) -> list[Insertion]:
+        glossary = self.glossary
+        return once(lambda: checked_insertions(glossary, text), "insertions", glossary, text) if glossary else []
+
+    def _pieces(self, sentences: Sequence[tuple[str, tuple[Insertion, ...]]], prefix: str) -> list[Pieces]:
+        known: dict[Hashable, Pieces] = once(dict, "pieces", *vars(self).values(), prefix)
+        new = [sentence for sentence in dict.fromkeys(sentences) if sentence not in known]
+        explained = [insert(*sentence) for sentence in new]
         split = self.vocabulary.split([text for text, _ in explained], prefix)
         types = TYPES if self.all_types else PAPER_TYPES
-        for text, found, (_, added), pieces in zip(new, insertions, explained, split, strict=True):
+        for (text, found), (_, added), pieces in zip(new, explained, split, strict=True):
             if added:
                 pieces = pieces._replace(asides=paint(pieces.offsets, ((*span, n) for n, span in enumerate(added, 1))))
             if self.tagger:
                 spans = [span for span in checked_spans(self.tagger, text) if span.type in types]
                 pieces = with_types(pieces, shift_spans(spans, found) if found else spans)
-            known[text] = pieces
-        return [known[text] for text in texts]
+            known[text, found] = pieces
+        return [known[sentence] for sentence in sentences]
+
+    def _explained(self, text: str, other: str | None = None) -> tuple[str, tuple[Insertion, ...]]:
+        found = self._insertions(text)
+        if self.glossary and self.bridges_only and other is not None:
+            found = bridges(text, found, other, self._insertions(other))
+        return text, tuple(found)
+
+    def read(self, texts: Sequence[str], prefix: str = "") -> list[Pieces]:
+        "The pieces of each text. `prefix` is as for `Vocabulary.split`."
+        return self._pieces(list(map(self._explained, texts)), prefix)
 
     def pairs(self, texts: Sequence[tuple[str, str]], prefixes: tuple[str, str] = ("", "")) -> list[Pair]:
         "The pieces of each pair of texts."
         with sharing_work():
-            firsts, seconds = (self.read([pair[side] for pair in texts], prefixes[side]) for side in (0, 1))
+            firsts, seconds = (
+                self._pieces([self._explained(p[i], p[1 - i]) for p in texts], prefixes[i]) for i in (0, 1)
+            )
         return list(zip(firsts, seconds, strict=True))
 
 # %% ../../nbs/51_inputs.ipynb #2ca59b29

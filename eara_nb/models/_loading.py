@@ -5,10 +5,15 @@
 # %% auto #0
 __all__ = ['Model', 'load_model']
 
-# %% ../../nbs/59_loading.ipynb #e73151da
+# %% ../../nbs/59_loading.ipynb #ad39a311
+import torch
+
 from ..data._files import PathLike
+from ..encoder._forward import Encoder
 from ..entities._spans import TaggerLike
-from ._estimator import revive
+from ..entities._wordbook import Wordbook
+from ._companion import Companion
+from ._estimator import fill, revive
 from ._prompt import PromptModel
 from ._similarity import SimilarityModel
 from ._storage import read_model
@@ -34,15 +39,26 @@ def load_model(
     stored = read_model(folder)
     about = stored.record["about"]
     if about["method"] == "eara":
-        return revive(
-            SimilarityModel(retrieval=about["retriever"] is not None, device=device, fast=fast),
-            stored,
-            tagger,
-            glossary,
-        )
+        scorer = SimilarityModel(retrieval=about["retriever"] is not None, device=device, fast=fast)
+        scorer._wordbook = Wordbook(stored.lists["wordbook"]) if about["wordbook"] else None
+        return revive(scorer, stored, tagger, glossary)
     labels = about["labels"]
     words = dict(zip(labels.get("classes", ("low", "high")), labels["words"], strict=True))
+    head_from = None if about["head"]["kind"] == "classifier" else about["head"]["name"]
+    companion = about["companion"]["name"] if about["companion"] else False
     model = PromptModel(
-        template=about["template"], label_words=words, head_from=about["head"]["name"], device=device, fast=fast
+        template=about["template"],
+        label_words=words,
+        head_from=head_from,
+        companion=companion,
+        device=device,
+        fast=fast,
     )
+    model._companion = None
+    if second := stored.companion:
+        with torch.device("meta"):
+            model._companion = Companion(
+                Encoder(second.shape), second.vocabulary, about["settings"]["max_length"], len(words)
+            )
+        fill(model._companion, second, device)
     return revive(model, stored, tagger, glossary)

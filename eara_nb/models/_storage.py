@@ -31,22 +31,38 @@ class Stored(NamedTuple):
     shape: Architecture
     vocabulary: Vocabulary
     weights: dict[str, Tensor]
-    lists: dict[str, Any]  # the states of the tagger and the glossary, by those names
+    lists: dict[str, Any]  # the states of the tagger, the glossary and the wordbook, by those names
+    companion: "Stored | None" = None  # a prompt model's second encoder
+
+
+def _write_part(folder: Path, prefix: str, stored: Stored) -> dict[str, Any]:
+    save_file(
+        {name: w.cpu().contiguous() for name, w in stored.weights.items()}, folder / f"{prefix}weights.safetensors"
+    )
+    stored.vocabulary.tokenizer.save(str(folder / f"{prefix}tokenizer.json"), pretty=False)
+    return {**stored.record, "architecture": asdict(stored.shape), "frame": asdict(stored.vocabulary.frame)}
 
 
 def write_model(folder: PathLike, stored: Stored) -> None:
     "Write `stored` to an unused folder, whole or not at all."
     with atomic_folder(folder) as draft:
-        save_file({name: w.cpu().contiguous() for name, w in stored.weights.items()}, draft / "weights.safetensors")
-        stored.vocabulary.tokenizer.save(str(draft / "tokenizer.json"), pretty=False)
+        record = _write_part(draft, "", stored)
+        record["companion"] = stored.companion and _write_part(draft, "companion-", stored.companion)
         for name, state in stored.lists.items():
             (draft / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(state).encode(), 6, mtime=0))
-        layout = {
-            "architecture": asdict(stored.shape),
-            "frame": asdict(stored.vocabulary.frame),
-            "files": hash_files(draft),
-        }
-        write_record(draft / "model.json", "model", MODEL_VERSION, {**stored.record, **layout})
+        write_record(draft / "model.json", "model", MODEL_VERSION, {**record, "files": hash_files(draft)})
+
+# %% ../../nbs/52_storage.ipynb #bb79fd8f
+def _read_part(folder: Path, prefix: str, record: dict[str, Any]) -> Stored:
+    frame = Frame(**{**record["frame"], "between": tuple(record["frame"]["between"])})
+    vocabulary = Vocabulary(Tokenizer.from_file(str(folder / f"{prefix}tokenizer.json")), frame)
+    return Stored(
+        record,
+        Architecture(**record["architecture"]),
+        vocabulary,
+        load_file(folder / f"{prefix}weights.safetensors"),
+        {},
+    )
 
 
 def read_model(folder: PathLike) -> Stored:
@@ -54,10 +70,7 @@ def read_model(folder: PathLike) -> Stored:
     folder = Path(folder)
     record = read_record(folder / "model.json", "model", MODEL_VERSION)
     check_files(folder, record["files"])
-    frame = Frame(**{**record["frame"], "between": tuple(record["frame"]["between"])})
-    vocabulary = Vocabulary(Tokenizer.from_file(str(folder / "tokenizer.json")), frame)
-    names = [name for name in ("tagger", "glossary") if f"{name}.json.gz" in record["files"]]
+    names = [name for name in ("tagger", "glossary", "wordbook") if f"{name}.json.gz" in record["files"]]
     lists = {name: json.loads(gzip.decompress((folder / f"{name}.json.gz").read_bytes())) for name in names}
-    return Stored(
-        record, Architecture(**record["architecture"]), vocabulary, load_file(folder / "weights.safetensors"), lists
-    )
+    companion = record["companion"] and _read_part(folder, "companion-", record["companion"])
+    return _read_part(folder, "", record)._replace(lists=lists, companion=companion)

@@ -36,7 +36,13 @@ class Schedule:
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.1
     weight_decay: NonNegativeFloat = 0.01
     clip: PositiveFloat = 1.0
+    tuned_layers: PositiveInt | None = None  # only this many of the top layers; by default the whole encoder
     validate_every: PositiveInt | None = None  # steps; by default once an epoch
+
+    @property
+    def tunes(self) -> bool:
+        "Whether there is any step to take."
+        return bool(self.epochs if self.steps is None else self.steps)
 
 
 def rate_at(step: int, total: int, warmup: float) -> float:
@@ -80,6 +86,15 @@ def _training_words(encoder: Encoder, words: Iterable[int]) -> Iterator[None]:
     finally:
         small.table.index_add_(0, used, small.changes.detach()[1:])
         encoder.words = whole
+
+# %% ../../nbs/50_training.ipynb #600f1d86
+@contextmanager
+def _training_top(encoder: Encoder, layers: int) -> Iterator[None]:
+    encoder.requires_grad_(False).layers[-layers:].requires_grad_(True)
+    try:
+        yield
+    finally:
+        encoder.requires_grad_(True)
 
 # %% ../../nbs/50_training.ipynb #01258719
 @contextmanager
@@ -136,7 +151,8 @@ def train(
     progress = tqdm(
         islice(_batches(count, schedule.batch_size), total), title, total, disable=not title, mininterval=2, unit="step"
     )
-    with _training_words(encoder, words), _training_on_device(encoder) as scaler, progress:
+    tuned = _training_top(encoder, schedule.tuned_layers) if schedule.tuned_layers else _training_words(encoder, words)
+    with tuned, _training_on_device(encoder) as scaler, progress:
         optimizer, weights = _optimizer(network.train(), schedule), list(network.parameters())
         rates = [group["lr"] for group in optimizer.param_groups]
         for step, batch in enumerate(progress, 1):

@@ -63,7 +63,7 @@ def _add_training(command: ArgumentParser) -> None:
     )
     add("--validation", metavar="FILE", help="labelled pairs on which to choose the best epoch")
     add("--alignment", action=switch, help="entity alignment; on for eara, off for prompt")
-    add("--paraphrases", action=switch, help="explain rare words; off for eara, on for prompt")
+    add("--paraphrases", action=switch, help="explain rare words; on, but for the paper recipe of eara")
     add(
         "--set",
         metavar="NAME=VALUE",
@@ -88,6 +88,12 @@ def _add_training(command: ArgumentParser) -> None:
         help="once for each class, or for low and high",
     )
     add("--head-from", metavar="NAME", help="borrow this checkpoint's masked-LM head")
+    add(
+        "--companion",
+        metavar="NAME",
+        help="a sentence encoder that gives a second opinion; by default one unless --backbone is given",
+    )
+    add("--no-companion", dest="companion", action="store_const", const=False, help="use the prompt alone")
 
 # %% ../../nbs/77_arguments.ipynb #664c2a11
 def build_parser() -> ArgumentParser:
@@ -121,6 +127,16 @@ def build_parser() -> ArgumentParser:
     predict.add_argument("--out", metavar="FILE", help="by default, standard output")
     predict.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
     predict.add_argument("--details", action="store_true", help="add a truncated column, and each class's probability")
+    predict.add_argument(
+        "--interval",
+        metavar="LEVEL",
+        type=float,
+        nargs="?",
+        const=0.9,
+        help="add each score's interval; 0.9 by default",
+    )
+    evaluate.add_argument("--train", metavar="DATA", help="the training pairs, to warn of those that the test repeats")
+    evaluate.add_argument("--checkup", action="store_true", help="also run the clinical check-up")
     for each in (tag, paraphrase):
         each.add_argument("text", metavar="TEXT")
         _add_word_lists(each, tagger=each is tag, glossary=each is paraphrase)

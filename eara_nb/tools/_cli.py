@@ -70,14 +70,27 @@ def _untrained(args: Namespace, method: str) -> "Model":
     from eara_nb.models._similarity import SimilarityModel
     from eara_nb.paraphrase._glossary import Glossary
 
-    for flag in ("template", "label_word", "head_from") if method == "eara" else ("corpus", "retrieval", "exclude"):
+    for flag in (
+        ("template", "label_word", "head_from", "companion") if method == "eara" else ("corpus", "retrieval", "exclude")
+    ):
         if getattr(args, flag) is not None:
             raise InputError(f"--{flag.replace('_', '-')} does not apply to the {method} method. See --method.")
     if args.glossary and args.paraphrases is False:
         raise InputError("--glossary does nothing with --no-paraphrases.")
     if (args.terms or args.mesh) and not (method == "eara" if args.alignment is None else args.alignment):
         raise InputError("--terms and --mesh do nothing without --alignment.")
-    names = ("backbone", "recipe", "seed", "device", "alignment", "corpus", "retrieval", "template", "head_from")
+    names = (
+        "backbone",
+        "recipe",
+        "seed",
+        "device",
+        "alignment",
+        "corpus",
+        "retrieval",
+        "template",
+        "head_from",
+        "companion",
+    )
     given: dict[str, Any] = {
         **{name: getattr(args, name) for name in names},
         "tagger": Tagger(mesh=args.mesh, terms=args.terms) if args.terms or args.mesh else None,
@@ -91,6 +104,7 @@ def _untrained(args: Namespace, method: str) -> "Model":
 
 # %% ../../nbs/78_cli.ipynb #e1dd6e46
 def _train(args: Namespace) -> None:
+    from eara_nb.data._leaks import warn_of_leaks
     from eara_nb.data._pairs import as_pairs, read_pairs
 
     check_unused(args.out)
@@ -100,6 +114,8 @@ def _train(args: Namespace) -> None:
     extra = {
         name: read_pairs(path, args.columns) for name in ("validation", "exclude") if (path := getattr(args, name))
     }
+    if "validation" in extra:
+        warn_of_leaks(pairs, extra["validation"])
     model = _untrained(args, args.method or ("prompt" if isinstance(pairs["label"].iloc[0], str) else "eara"))
 
     from eara_nb.models._inputs import sharing_work
@@ -132,27 +148,41 @@ def _predict(args: Namespace) -> None:
     if _is_benchmark(args):
         read = [(_read(args, "test"),) * 2].copy
     if not args.out:
-        write_scored(load_model(args.model, args.device, fast=args.fast), read, sys.stdout, args.details)
+        write_scored(load_model(args.model, args.device, fast=args.fast), read, sys.stdout, args.details, args.interval)
         return
     with atomic_file(args.out, args.overwrite) as draft, draft.open("w", encoding="utf-8", newline="") as out:
-        write_scored(load_model(args.model, args.device, fast=args.fast), read, out, args.details)
+        write_scored(load_model(args.model, args.device, fast=args.fast), read, out, args.details, args.interval)
 
 
 def _evaluate(args: Namespace) -> None:
+    from eara_nb.models._judging import beside_baselines
     from eara_nb.models._loading import load_model
-    from eara_nb.study._baselines import report_table
+    from eara_nb.study._checkup import check_up_beside_backbone, checkup_table
 
     pairs = _read(args, "test")
-    report = load_model(args.model, args.device, fast=args.fast).evaluate(pairs)
+    training = _read(_other_data(args, args.train), "train", "dev") if args.train else None
+    model = load_model(args.model, args.device, fast=args.fast)
+    checkup = {"checkup": check_up_beside_backbone(model)} if args.checkup else {}
+    report = model.evaluate(pairs, training=training) | checkup
     if args.json:
         print(json.dumps(report))
         return
-    print(f"{report['n']} pairs, with 95% intervals{_caveat(args)}:")
-    print(report_table({"model": report}).T.to_string(header=False))
+    print(f"{report['n']} pairs, with 95% intervals{_caveat(args)}:\n{beside_baselines(report).to_string()}")
     if report.get("average_pearson") is not None:
         print(f"The folds' networks alone have a mean Pearson of {report['average_pearson']:.3f}.")
     if "note" in report:
         print(report["note"])
+    if checkup:
+        print(f"\nThe clinical check-up (invented, model-labelled):\n{checkup_table(report['checkup']).to_string()}")
+
+
+def _other_data(args: Namespace, data: str) -> Namespace:
+    "The arguments for reading a second file or benchmark the way the first is read."
+    from eara_nb.data._datasets import DATASETS
+
+    return Namespace(
+        **vars(args) | {"data": data, "split": None, "columns": None if data in DATASETS else args.columns}
+    )
 
 # %% ../../nbs/78_cli.ipynb #9ba88908
 def _tag(args: Namespace) -> None:

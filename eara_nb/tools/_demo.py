@@ -6,18 +6,19 @@
 __all__ = ['demo']
 
 # %% ../../nbs/71_demo.ipynb #fedea243
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..data._datasets import load_dataset
 from ..data._files import PathLike, check_unused
 from ..data._splits import draw
+from ..models._judging import beside_baselines
 from ..models._prompt import PromptModel
 from ..models._similarity import SimilarityModel
 from ..paraphrase._glossary import add_paraphrases
-from ..study._baselines import baseline_report, majority, report_table, untrained_scores
+from ..study._checkup import check_up_beside_backbone, checkup_table
 
-# %% ../../nbs/71_demo.ipynb #7de2094a
+# %% ../../nbs/71_demo.ipynb #1cecb6c3
 _CAVEAT = "invented, model-labelled"
 _TO_SCORE = [
     ("Start metformin 500 mg twice daily.", "Begin metformin, 500 mg morning and evening."),
@@ -30,20 +31,25 @@ _TO_CLASSIFY = [
 ]
 
 
+def _held_out(report: Mapping[str, Any], *columns: str) -> str:
+    table = beside_baselines(report)[list(columns)]
+    return f"\nOn {report['n']} held-out pairs ({_CAVEAT}), with 95% intervals:\n{table.to_string()}\n"
+
+
 def _similarity(out: PathLike | None, **arguments: Any) -> Iterator[str]:
     training, test = load_dataset("sample", "train"), load_dataset("sample", "test")
     yield f"1. Similarity by EARA, with entity alignment and retrieval, from {len(training)} pairs graded 0 to 5"
     model = SimilarityModel(**arguments).fit(training, exclude=test)
     if out:
         model.save(out)
-    scores = untrained_scores(test, model.about_["backbone"]["name"])
-    reports = {
-        f"no training: {name}": baseline_report(test["label"].to_numpy(), s, False) for name, s in scores.items()
-    }
-    yield f"\nOn {len(test)} held-out pairs ({_CAVEAT}), with 95% intervals:"
-    yield report_table({"EARA": model.evaluate(test), **reports})[["pearson", "mae"]].to_string() + "\n"
-    for (first, second), score in zip(_TO_SCORE, model.predict(_TO_SCORE), strict=True):
-        yield f"{score:4.1f}  {first} | {second}"
+    yield _held_out(model.evaluate(test), "pearson", "mae")
+    yield "Scores, with their 90% intervals:"
+    for (first, second), score, (low, high) in zip(
+        _TO_SCORE, model.predict(_TO_SCORE), model.predict_interval(_TO_SCORE), strict=True
+    ):
+        yield f"{score:4.1f} ({low:.1f} to {high:.1f})  {first} | {second}"
+    yield f"\nThe clinical check-up ({_CAVEAT}): how often does a true paraphrase outscore its look-alike?"
+    yield checkup_table(check_up_beside_backbone(model)).to_string()
 
 # %% ../../nbs/71_demo.ipynb #67338350
 def _inference(**arguments: Any) -> Iterator[str]:
@@ -51,13 +57,7 @@ def _inference(**arguments: Any) -> Iterator[str]:
     training = pool.iloc[draw(pool, 16, seed=0, per_class=True)[0]]
     yield f"\n2. Inference by prompt, with rare words explained, from {len(training)} pairs"
     model = PromptModel(**arguments).fit(training)
-    guesses = majority(training["label"].to_numpy(), len(test))
-    reports = {
-        "prompt": model.evaluate(test),
-        "no training: majority": baseline_report(test["label"].to_numpy(), guesses, True),
-    }
-    yield f"\nOn {len(test)} held-out pairs ({_CAVEAT}), with 95% intervals:"
-    yield report_table(reports).to_string() + "\n"
+    yield _held_out(model.evaluate(test), "accuracy", "macro_f1")
     for (first, second), label in zip(_TO_CLASSIFY, model.predict(_TO_CLASSIFY), strict=True):
         yield f"{label:13}  {add_paraphrases(first)} | {add_paraphrases(second)}"
 
@@ -68,7 +68,6 @@ def demo(out: PathLike | None = None) -> Iterator[str]:
         check_unused(out)
     yield f"The sample data is {_CAVEAT}: its figures show how the tool works, not how well.\n"
     yield from _similarity(out)
-    backbone, head = "cross-encoder/nli-MiniLM2-L6-H768", "distilbert/distilroberta-base"
-    yield from _inference(backbone=backbone, head_from=head, settings={"epochs": 4})
+    yield from _inference()
     if out:
         yield f"\nThe similarity model is in {out}. Try: eara predict {out} sample"

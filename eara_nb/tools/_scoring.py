@@ -21,24 +21,30 @@ from ..models._prompt import PromptModel
 Chunks = Iterable[tuple[pd.DataFrame, pd.DataFrame]]  # rows as they stand in the file, and the same rows as pairs
 
 
-def _new_columns(model: Model, pairs: pd.DataFrame, details: bool) -> pd.DataFrame:
+def _new_columns(model: Model, pairs: pd.DataFrame, details: bool, level: float | None) -> pd.DataFrame:
     if isinstance(model, PromptModel) and hasattr(model, "classes_"):
+        if level is not None:
+            raise InputError("This model predicts classes, which have probabilities and no interval. See --details.")
         chances = pd.DataFrame(model.predict_proba(pairs), columns=model.classes_)
         added = pd.DataFrame({"prediction": model.classes_[chances.to_numpy().argmax(1)]})
         added = added.join(chances.add_prefix("probability_")) if details else added
     else:
         added = pd.DataFrame({"prediction": model.predict(pairs)})
+        if level is not None:
+            added[["prediction_low", "prediction_high"]] = model._intervals(added["prediction"].to_numpy(), level)
     return (added.assign(truncated=model.truncated(pairs)) if details else added).round(6)
 
 
-def write_scored(model: Model, read: Callable[[], Chunks], out: TextIO, details: bool = False) -> None:
-    "Write the rows that `read()` gives as CSV, with a `prediction` column."
+def write_scored(
+    model: Model, read: Callable[[], Chunks], out: TextIO, details: bool = False, level: float | None = None
+) -> None:
+    "Write the rows that `read()` gives as CSV, with a `prediction` column, and its interval at `level`."
     total = 0
     for table, pairs in read():
-        if taken := _new_columns(model, pairs.head(0), details).columns.intersection(table.columns).tolist():
+        if taken := _new_columns(model, pairs.head(0), details, level).columns.intersection(table.columns).tolist():
             raise InputError(f"The input already has a column named {taken[0]}. Rename it, so that nothing is lost.")
         total += len(table)
     with tqdm(desc="Scoring", total=total, unit="pair", delay=5, mininterval=2) as progress:
         for number, (table, pairs) in enumerate(read()):
-            write_csv(table.join(_new_columns(model, pairs, details)), out, header=number == 0)
+            write_csv(table.join(_new_columns(model, pairs, details, level)), out, header=number == 0)
             progress.update(len(table))
