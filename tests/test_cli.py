@@ -112,6 +112,42 @@ def test_evaluate(capsys, home):
     assert status == 0 and "macro_f1" in out and "60 pairs" in out and "model-labelled" in out and "test split" in err
 
 
+def test_evaluate_shows_baselines_overlap_and_the_checkup(capsys, home):
+    command = ["evaluate", home / "scores", home / "scores.csv"]
+    status, out, err = eara(capsys, *command, "--train", home / "scores.csv", "--checkup")
+    assert status == 0 and "no training: spelling cosine" in out and "family history" in out and "20" in err
+    report = json.loads(eara(capsys, *command, "--train", "sample", "--checkup", "--json")[1])
+    in_training = (read_pairs(home / "scores.csv")["split"] == "train").sum()
+    assert report["overlap"] == {"duplicate": in_training, "swapped": 0, "shared": 0}
+    assert report["checkup"]["model"]["n"] == report["checkup"]["no training: embedding cosine"]["n"] == 140
+    assert "no training: majority" in eara(capsys, "evaluate", home / "classes", home / "classes.csv")[1]
+    assert "predicts classes" in eara(capsys, "evaluate", home / "classes", "sample-nli", "--checkup")[2]
+
+
+def test_predict_gives_intervals(capsys, home):
+    rows = csv.DictReader(io.StringIO(eara(capsys, "predict", home / "scores", home / "scores.csv", "--interval")[1]))
+    bounds = np.array([[row["prediction_low"], row["prediction_high"]] for row in rows], float)
+    assert np.allclose(bounds, load_model(home / "scores").predict_interval(read_pairs(home / "scores.csv")), atol=1e-5)
+    for name, level, cause in (("scores", 90, "between 0 and 1"), ("classes", 0.9, "no interval")):
+        status, out, err = eara(capsys, "predict", home / name, home / f"{name}.csv", "--interval", level)
+        assert (status, out) == (1, "") and cause in err
+
+
+def test_sheet_encoding_and_standard_input(capsys, home, tmp_path):
+    read_pairs(home / "scores.csv").to_excel(tmp_path / "book.xlsx", sheet_name="graded", index=False)
+    assert json.loads(eara(capsys, "check", tmp_path / "book.xlsx", "--sheet", "graded", "--json")[1])["rows"] == 20
+    text = "sentence1,sentence2\nЖар.,Боль.\n".encode("cp1251")
+    done = subprocess.run(
+        [EARA, "check", "-", "--encoding", "cp1251", "--json"], input=text, capture_output=True, check=True
+    )
+    assert json.loads(done.stdout)["first"] == ["Жар.", "Боль.", None]
+
+
+def test_reproduce_lists_the_studies(capsys):
+    status, out, _ = eara(capsys, "reproduce")
+    assert status == 0 and "eara-biosses" in out
+
+
 def test_predict_overwrites_only_when_asked(capsys, home, tmp_path):
     out = tmp_path / "out.csv"
     out.write_text("mine")
@@ -189,6 +225,7 @@ def test_mistakes_are_refused_before_training(capsys, toy, tmp_path, monkeypatch
 @pytest.mark.slow
 def test_demo(capsys, tmp_path):
     status, out, _ = eara(capsys, "demo", "--out", tmp_path / "model")
-    figures = {line.split("  ")[0]: float(line.split("[")[0].split()[-1]) for line in out.splitlines() if "]" in line}
-    assert status == 0 and figures["EARA"] > figures["no training: embedding cosine"]
-    assert figures["prompt"] > figures["no training: majority"] and load_model(tmp_path / "model").about_["retriever"]
+    rows = [line for line in out.splitlines() if line.startswith(("model  ", "no training"))]
+    eara_r, cosine_r, _, prompt_accuracy, majority = (float(row.split("[")[0].split()[-1]) for row in rows)
+    assert status == 0 and eara_r > cosine_r and prompt_accuracy > majority
+    assert "check-up" in out and load_model(tmp_path / "model").about_["retriever"]

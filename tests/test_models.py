@@ -25,7 +25,7 @@ from eara_nb import (
 from eara_nb.encoder import _forward
 from eara_nb.encoder._forward import encode
 from eara_nb.entities._regularizer import regularizer
-from eara_nb.models import _similarity, _training
+from eara_nb.models import _similarity, _teaching, _training
 from eara_nb.models._inputs import Reader
 from eara_nb.retrieval import _index, _neighbours
 from eara_nb.study._gpu import random_pairs
@@ -139,18 +139,16 @@ def test_paper_recipe_scores_without_a_tagger(toy, tmp_path):
     assert load_model(tmp_path).predict(PAIRS).std() > 0 and not (tmp_path / "tagger.json.gz").exists()
 
 
-def test_held_out_sentences_are_never_retrieved(toy, monkeypatch):
-    sample, seen, loss = load_dataset("sample").head(24), [], _similarity.eara_loss
+@pytest.mark.parametrize("kind", ["default", "paper"])
+def test_held_out_sentences_are_never_retrieved(kind, toy, monkeypatch):
+    sample, lessons = load_dataset("sample").head(24), []
     index = build_index([*sample["sentence1"], *sample["sentence2"], "One.", "Two."], toy, verbose=False)
-
-    def spy(scorer, pairs, retrieved, *rest):
-        seen.extend([side.text for pair in found for side in pair] for found in retrieved)
-        return loss(scorer, pairs, retrieved, *rest)
-
-    monkeypatch.setattr(_similarity, "eara_loss", spy)
-    model = SimilarityModel(index, backbone=toy, settings=QUICK | {"neighbours": 2}, verbose=False)
+    monkeypatch.setattr(_similarity, "Lesson", lambda *fields: lessons.append(_teaching.Lesson(*fields)) or lessons[-1])
+    changes = QUICK | {"neighbours": 2} | ({"folds": 1} if kind == "paper" else {})
+    model = SimilarityModel(index, backbone=toy, recipe=kind, settings=changes, verbose=False)
     model.fit(sample[:12], validation=sample[12:18], exclude=sample[18:])
-    assert len(seen) == 12 and all(sorted(found) == ["One.", "One.", "Two.", "Two."] for found in seen)
+    seen = [sorted(side.text for pair in found for side in pair) for found in lessons[0].retrieved]
+    assert seen == [["One.", "One.", "Two.", "Two."]] * 12
 
 
 def test_folds_vote_by_their_mean(toy):
@@ -165,7 +163,7 @@ def test_folds_vote_by_their_mean(toy):
 
 def test_prompt_keeps_its_best_validation_checkpoint(toy):
     training, validation = load_dataset("sample-nli")[:12], load_dataset("sample-nli")[12:60]
-    model = PromptModel(backbone=toy, settings=QUICK | {"epochs": 8}, verbose=False).fit(
+    model = PromptModel(backbone=toy, settings=QUICK | {"epochs": 8, "folds": 1}, verbose=False).fit(
         training, validation=validation
     )
     scores = [check["validation"] for check in model.about_["history"][0]]
@@ -176,7 +174,9 @@ def test_prompt_keeps_its_best_validation_checkpoint(toy):
 def test_saved_model_carries_its_glossary(kind, toy, tmp_path):
     table = tmp_path / "glossary.csv"
     table.write_text("term,paraphrase\nzork,no fever\n")
-    fitted(kind, toy, {"scale": (-100, 100)}, paraphrases=Glossary(table, defaults=False)).save(tmp_path / "model")
+    fitted(kind, toy, {"scale": (-100, 100), "explain": "all"}, paraphrases=Glossary(table, defaults=False)).save(
+        tmp_path / "model"
+    )
     table.unlink()
     short, explained, other = load_model(tmp_path / "model").predict(
         [(text, "Pain") for text in ("zork", "zork (no fever)", "zork (rash)")]
@@ -219,7 +219,7 @@ def test_out_of_memory_gives_advice(toy, monkeypatch):
     def exhausted(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_similarity, "eara_loss", exhausted)
+    monkeypatch.setattr(_teaching.F, "mse_loss", exhausted)
     with pytest.raises(InputError, match="Lower batch_size"):
         fitted("default", toy)
 

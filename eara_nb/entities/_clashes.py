@@ -20,7 +20,7 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBERS = {word: float(i) for i, word in enumerate(_NUMERALS.split())} | {
     word: 20.0 + 10 * i for i, word in enumerate(_TENS.split())
 }
-_UNITS = {  # each slot's units, and their sizes
+_UNITS: dict[str, dict[str, float]] = {  # each slot's units, and their sizes
     "mass": {
         "kg|kilo(?:gram)?": 1e3,
         "g|gm|gram": 1,

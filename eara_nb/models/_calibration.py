@@ -42,7 +42,7 @@ def intervals(predictions: Floats, bands: Mapping[str, Any], level: float, scale
     ranks = [math.ceil((len(errors) + 1) * level - 1e-9) for errors in bands["errors"]]
     margins = np.array([[*errors, np.inf][rank - 1] for errors, rank in zip(bands["errors"], ranks, strict=True)])
     margin = margins[np.digitize(predictions, bands["edges"])]
-    return np.asarray(np.clip(np.column_stack([predictions - margin, predictions + margin]), *scale))
+    return np.asarray(np.clip(np.column_stack([predictions - margin, predictions + margin]), scale[0], scale[1]))
 
 # %% ../../nbs/50b_calibration.ipynb #b24d0d73
 def weigh_opinions(opinions: Floats, targets: Floats, guesses: Sequence[float]) -> tuple[Floats, Floats]:

@@ -25,7 +25,7 @@ Parts = Sequence[tuple[list[int], list[int]]]  # for each copy, the rows that it
 
 def parts_of(pairs: pd.DataFrame, count: int, seed: int) -> Parts:
     "`count` parts, each of which leaves out one fold of `pairs`."
-    fold = folds(pairs, count, "group" if "group" in pairs else None, seed)
+    fold = folds(pairs, count, "group" if "group" in pairs and pairs["group"].nunique() >= 2 * count else None, seed)
     return [(np.flatnonzero(fold != i).tolist(), np.flatnonzero(fold == i).tolist()) for i in range(count)]
 
 # %% ../../nbs/50c_halves.ipynb #f3984974

@@ -276,9 +276,8 @@ class PromptModel(PairModel):
             self._warn_of_cuts(pairs, backbone, reader)
             cloze = self._network(backbone.encoder(settings.dropout), backbone.vocabulary).to(device)
             cloze.start(head)
-            self._companion = second and Companion(
-                second.encoder(), second.vocabulary, settings.max_length, len(labels["words"])
-            ).to(device)
+            sizes = settings.max_length, len(labels["words"])
+            self._companion = Companion(second.encoder(), second.vocabulary, *sizes).to(device) if second else None
             _teach(self, cloze, reader, watch, pairs, held)
         return self._finish([cloze], reader)
 
@@ -329,6 +328,6 @@ class PromptModel(PairModel):
 
     def _stored(self) -> Stored:
         stored, second = super()._stored(), self._companion
-        return stored._replace(
-            companion=second and Stored({}, second.encoder.shape, second.vocabulary, second.state_dict(), {})
-        )
+        if second is None:
+            return stored
+        return stored._replace(companion=Stored({}, second.encoder.shape, second.vocabulary, second.state_dict(), {}))

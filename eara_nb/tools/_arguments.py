@@ -12,6 +12,8 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
+from ._reproduce import add_reproduce_arguments
+
 # %% ../../nbs/77_arguments.ipynb #3266bc28
 def _assignment(text: str) -> tuple[str, str]:
     name, sign, value = text.rpartition("=")
@@ -28,9 +30,11 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _add_data(command: ArgumentParser) -> None:
-    command.add_argument("data", metavar="DATA", help="a CSV, TSV or JSONL file of pairs, or a benchmark's name")
-    columns = "the two sentence columns and the label's, by name or by number from 1"
+    command.add_argument("data", metavar="DATA", help="a file of pairs, - for standard input, or a benchmark's name")
+    columns = "the two sentence columns, then the label's or several raters', by name or by number from 1"
     command.add_argument("--columns", metavar="A,B[,LABEL]", type=lambda text: text.split(","), help=columns)
+    command.add_argument("--sheet", help="a workbook's sheet, by name or by number from 1")
+    command.add_argument("--encoding", help="such as cp1251, for text that is not Unicode or Windows-1252")
     command.add_argument(
         "--split", help="a benchmark's split; by default its training or test part, as fits the command"
     )
@@ -116,6 +120,7 @@ def build_parser() -> ArgumentParser:
     tag = command("tag", "list the entities in a text")
     paraphrase = command("paraphrase", "explain the rare words of a text in brackets")
     index = command("index", "embed a corpus once, to train with many times; the index holds the notes' text")
+    add_reproduce_arguments(command("reproduce", "rerun the papers' tables and figures"))
 
     demo.add_argument("--out", metavar="DIR", help="save the similarity model in this new folder")
     for each in (predict, evaluate):

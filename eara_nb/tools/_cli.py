@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..data._files import InputError, atomic_file, check_unused
 from ._arguments import build_parser
+from ._reproduce import reproduce_command
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,8 +31,8 @@ def _is_benchmark(args: Namespace) -> bool:
     from eara_nb.data._datasets import DATASETS
 
     named = args.data in DATASETS and not Path(args.data).is_file()
-    if args.columns if named else args.split:
-        raise InputError("--columns is for a file, and --split is for a benchmark.")
+    if (args.columns or args.sheet or args.encoding) if named else args.split:
+        raise InputError("--columns, --sheet and --encoding are for a file, and --split is for a benchmark.")
     return named
 
 
@@ -40,7 +41,7 @@ def _read(args: Namespace, *usual_splits: str) -> "pd.DataFrame":
     from eara_nb.data._pairs import read_pairs
 
     if not _is_benchmark(args):
-        return read_pairs(args.data, args.columns)
+        return read_pairs(args.data, args.columns, encoding=args.encoding, sheet=args.sheet)
     pairs = load_dataset(args.data, args.split)
     if not args.split and (usual := [split for split in usual_splits if split in set(pairs.get("split", []))]):
         print(f"Using the {usual[0]} split of {args.data}.", file=sys.stderr)
@@ -112,7 +113,9 @@ def _train(args: Namespace) -> None:
         raise InputError("--group needs --cv, and --validation cannot go with it.")
     pairs = as_pairs(_read(args, "train", "dev"), labelled=True)
     extra = {
-        name: read_pairs(path, args.columns) for name in ("validation", "exclude") if (path := getattr(args, name))
+        name: read_pairs(path, args.columns, encoding=args.encoding)
+        for name in ("validation", "exclude")
+        if (path := getattr(args, name))
     }
     if "validation" in extra:
         warn_of_leaks(pairs, extra["validation"])
@@ -144,7 +147,9 @@ def _predict(args: Namespace) -> None:
     from eara_nb.models._loading import load_model
     from eara_nb.tools._scoring import Chunks, write_scored
 
-    read: Callable[[], Chunks] = partial(read_unlabelled, args.data, args.columns)
+    read: Callable[[], Chunks] = partial(
+        read_unlabelled, args.data, args.columns, encoding=args.encoding, sheet=args.sheet
+    )
     if _is_benchmark(args):
         read = [(_read(args, "test"),) * 2].copy
     if not args.out:
@@ -162,6 +167,8 @@ def _evaluate(args: Namespace) -> None:
     pairs = _read(args, "test")
     training = _read(_other_data(args, args.train), "train", "dev") if args.train else None
     model = load_model(args.model, args.device, fast=args.fast)
+    if args.checkup and hasattr(model, "classes_"):
+        raise InputError("The check-up ranks scores, and this model predicts classes.")
     checkup = {"checkup": check_up_beside_backbone(model)} if args.checkup else {}
     report = model.evaluate(pairs, training=training) | checkup
     if args.json:
@@ -180,9 +187,8 @@ def _other_data(args: Namespace, data: str) -> Namespace:
     "The arguments for reading a second file or benchmark the way the first is read."
     from eara_nb.data._datasets import DATASETS
 
-    return Namespace(
-        **vars(args) | {"data": data, "split": None, "columns": None if data in DATASETS else args.columns}
-    )
+    same = {"columns": None, "encoding": None} if data in DATASETS else {}
+    return Namespace(**vars(args) | {"data": data, "split": None, "sheet": None} | same)
 
 # %% ../../nbs/78_cli.ipynb #9ba88908
 def _tag(args: Namespace) -> None:
@@ -219,6 +225,7 @@ def _demo(args: Namespace) -> None:
 
 # %% ../../nbs/78_cli.ipynb #d25040c9
 _COMMANDS = {run.__name__[1:]: run for run in (_demo, _check, _train, _predict, _evaluate, _tag, _paraphrase, _index)}
+_COMMANDS["reproduce"] = reproduce_command
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
