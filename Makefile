@@ -4,6 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # Two workers with one thread each: with fewer, state leaks from one notebook to the next.
 NOTEBOOKS := OMP_NUM_THREADS=1 PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
+PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-full sync lint export bench gpu
 
@@ -12,12 +13,12 @@ demo: .venv/base-installed
 
 test: sync lint
 	$(call run_notebooks,)
-	.venv/bin/pytest
+	$(PYTEST)
 
 # Adds the slow checks. Those on open data skip unless EARA_DATA names its folder.
 test-full: sync lint
 	$(call run_notebooks,$(if $(EARA_DATA),--flags slow))
-	.venv/bin/pytest -m 'not gpu'
+	$(PYTEST) -m 'not gpu'
 
 # Export a copy from nothing, so that stale and orphaned modules both show, and your files are not touched.
 sync: .venv/dev-installed

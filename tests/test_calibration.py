@@ -50,7 +50,7 @@ def test_interval_covers_its_level_whichever_pair_is_the_new_one(errors, level):
 @pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
 def test_intervals_cover_new_pairs_and_survive_saving(kind, toy, tmp_path):
     training, test = SCORES
-    model = kind(backbone=toy, **QUICK).fit(training.head(100))
+    model = kind(backbone=toy, **QUICK).fit(training.head(60))
     low, high = bounds = model.predict_interval(test, 0.7).T
     assert 0.5 < ((low <= test["label"]) & (test["label"] <= high)).mean() < 0.9
     model.save(tmp_path)

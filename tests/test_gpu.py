@@ -20,8 +20,9 @@ def untrained(kind, backbone, device, **settings):
     settings = {"epochs": 20, "learning_rate": 3e-3, "dropout": 0, "batch_size": 8, "symmetric": False, **settings}
     common = {"backbone": backbone, "device": device, "alignment": True, "tagger": first_word, "verbose": False}
     if kind == "prompt":
-        return PromptModel(paraphrases=False, settings=settings, **common)
-    return SimilarityModel(["No fever."], recipe=kind, retrieval=False, settings=settings | {"folds": 1}, **common)
+        return PromptModel(paraphrases=False, settings=settings | {"folds": 1}, **common)
+    own = {"folds": 1} if kind == "paper" else {"learning_rate": 1e-4}  # the twin's copies are averaged
+    return SimilarityModel(["No fever."], recipe=kind, retrieval=False, paraphrases=False, settings=settings | own, **common)
 
 
 @devices

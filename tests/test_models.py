@@ -41,7 +41,7 @@ KINDS = {
 
 
 def fitted(kind, backbone, changes=None, pairs=PAIRS, **arguments):
-    folds = {"folds": 1} if kind == "paper" else {}
+    folds = {} if kind == "default" else {"folds": 1}  # prompts in halves are tested with their calibration
     return KINDS[kind](backbone=backbone, settings=QUICK | folds | (changes or {}), verbose=False, **arguments).fit(
         pairs
     )
@@ -99,7 +99,9 @@ def test_sentence_without_tokens_gets_a_score(toy):
 @pytest.mark.parametrize("kind", ["default", "paper"])
 def test_scores_are_on_the_labels_scale(kind, low, high, toy):
     pairs = PAIRS.assign(label=np.linspace(low, high, len(PAIRS)))
-    report = fitted(kind, toy, {"epochs": 15, "dropout": 0, "learning_rate": 3e-3}, pairs).evaluate(pairs)
+    # A new head has far to go. Copies that are to be averaged must not go far.
+    changes = {"epochs": 15, "dropout": 0, "learning_rate": 3e-3 if kind == "paper" else 5e-5}
+    report = fitted(kind, toy, changes, pairs).evaluate(pairs)
     assert abs(report["bias"]) < 0.05 * (high - low) and report["mae"] < 0.22 * (
         high - low
     )  # the mean would miss by 0.27
@@ -174,7 +176,8 @@ def test_prompt_keeps_its_best_validation_checkpoint(toy):
 def test_saved_model_carries_its_glossary(kind, toy, tmp_path):
     table = tmp_path / "glossary.csv"
     table.write_text("term,paraphrase\nzork,no fever\n")
-    fitted(kind, toy, {"scale": (-100, 100), "explain": "all"}, paraphrases=Glossary(table, defaults=False)).save(
+    changes = {"scale": (-100, 100), "explain": "all"}
+    fitted(kind, toy, changes, paraphrases=Glossary(table, defaults=False), alignment=False).save(
         tmp_path / "model"
     )
     table.unlink()

@@ -56,6 +56,8 @@ def weigh_opinions(opinions: Floats, targets: Floats, guesses: Sequence[float]) 
         return float(fit + ((weights - 1) ** 2).sum() / 2 + 8 * (bias**2).sum())
 
     start = np.r_[np.ones(count), np.zeros(targets.shape[1])]
-    best = minimize(loss, start, bounds=[(0, None)] * count + [(None, None)] * targets.shape[1]).x
+    best = minimize(
+        loss, start, bounds=[(0.05, None)] + [(0, None)] * (count - 1) + [(None, None)] * targets.shape[1]
+    ).x
     weights = best[:count] * guess
     return weights, best[count:] - weights @ centres

@@ -67,7 +67,9 @@ def _contenders(folder: str, device: str, size: int) -> dict[str, dict[str, Call
         },
         "prompt fine-tuning": {
             "peer": lambda n: masked.fit(texts[:n], shares[:n], 2, batch),
-            "ours": lambda n: PromptModel(paraphrases=False, settings=settings, **common).fit(texts[:n], shares[:n]),
+            "ours": lambda n: PromptModel(paraphrases=False, settings=settings | {"folds": 1}, **common).fit(
+                texts[:n], shares[:n]
+            ),
         },
     }
 
