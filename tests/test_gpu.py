@@ -13,7 +13,12 @@ from eara_nb.study._gpu import first_word, random_pairs
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
 kinds = pytest.mark.parametrize("kind", ["default", "paper", "prompt"])
-TEXTS, LABELS = random_pairs(16), np.linspace(0, 5, 16)
+LABELS = np.linspace(0, 5, 16)
+# In order of their shared words: the default recipe learns what carries over to new pairs, and does not memorise.
+TEXTS = sorted(
+    random_pairs(16),
+    key=lambda pair: len(set(pair[0].split()) & set(pair[1].split())) / len(set(" ".join(pair).split())),
+)
 
 
 def untrained(kind, backbone, device, **settings):
@@ -22,7 +27,9 @@ def untrained(kind, backbone, device, **settings):
     if kind == "prompt":
         return PromptModel(paraphrases=False, settings=settings | {"folds": 1}, **common)
     own = {"folds": 1} if kind == "paper" else {"learning_rate": 1e-4}  # the twin's copies are averaged
-    return SimilarityModel(["No fever."], recipe=kind, retrieval=False, paraphrases=False, settings=settings | own, **common)
+    return SimilarityModel(
+        ["No fever."], recipe=kind, retrieval=False, paraphrases=False, settings=settings | own, **common
+    )
 
 
 @devices

@@ -27,6 +27,7 @@ from eara_nb.encoder._forward import encode
 from eara_nb.entities._regularizer import regularizer
 from eara_nb.models import _similarity, _teaching, _training
 from eara_nb.models._inputs import Reader
+from eara_nb.models._judging import untrained_scores
 from eara_nb.retrieval import _index, _neighbours
 from eara_nb.study._gpu import random_pairs
 
@@ -98,7 +99,8 @@ def test_sentence_without_tokens_gets_a_score(toy):
 @pytest.mark.parametrize(("low", "high"), [(1, 5), (0, 100), (-1, 1)])
 @pytest.mark.parametrize("kind", ["default", "paper"])
 def test_scores_are_on_the_labels_scale(kind, low, high, toy):
-    pairs = PAIRS.assign(label=np.linspace(low, high, len(PAIRS)))
+    ranks = untrained_scores(PAIRS, None)["spelling cosine"].argsort().argsort()  # something that a toy can learn
+    pairs = PAIRS.assign(label=np.linspace(low, high, len(PAIRS))[ranks])
     # A new head has far to go. Copies that are to be averaged must not go far.
     changes = {"epochs": 15, "dropout": 0, "learning_rate": 3e-3 if kind == "paper" else 5e-5}
     report = fitted(kind, toy, changes, pairs).evaluate(pairs)
@@ -177,9 +179,7 @@ def test_saved_model_carries_its_glossary(kind, toy, tmp_path):
     table = tmp_path / "glossary.csv"
     table.write_text("term,paraphrase\nzork,no fever\n")
     changes = {"scale": (-100, 100), "explain": "all"}
-    fitted(kind, toy, changes, paraphrases=Glossary(table, defaults=False), alignment=False).save(
-        tmp_path / "model"
-    )
+    fitted(kind, toy, changes, paraphrases=Glossary(table, defaults=False), alignment=False).save(tmp_path / "model")
     table.unlink()
     short, explained, other = load_model(tmp_path / "model").predict(
         [(text, "Pain") for text in ("zork", "zork (no fever)", "zork (rash)")]
