@@ -41,7 +41,7 @@ export: .venv/dev-installed
 bench: .venv/dev-installed
 	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace nbs/9*.ipynb
 	.venv/bin/nbdev_clean
-	@echo "The tables are in notebooks 90 to 92."
+	@echo "The tables are in notebooks 900 to 908."
 
 # Uses the machine's own Python and torch, and installs nothing: a GPU node may have no network.
 gpu:
