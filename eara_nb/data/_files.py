@@ -6,7 +6,8 @@
 __all__ = ['PathLike', 'InputError', 'check_unused', 'atomic_file', 'atomic_folder', 'write_record', 'read_record', 'file_hash',
            'value_hash', 'hash_files', 'check_files', 'bundled', 'cache_dir']
 
-# %% ../../nbs/000_files.ipynb #3b8da67a
+# %% ../../nbs/000_files.ipynb #443de6e7
+import errno
 import hashlib
 import json
 import os
@@ -38,6 +39,10 @@ def check_unused(path: PathLike) -> None:
         raise InputError(f"Cannot write {path}: {parent} is not a writable folder.")
 
 
+def _lack_of_room(error: Exception) -> int | None:
+    return next((code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(code) in str(error)), None)
+
+
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     "A hidden name beside `path`. Whatever is left under it at the end is removed."
@@ -45,6 +50,11 @@ def _draft_of(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
         yield draft
+    except Exception as error:  # safetensors and tokenizers raise errors of their own, with the system's words inside
+        if code := _lack_of_room(error):
+            advice = "Make room, and run the same command again"
+            raise OSError(code, f"{os.strerror(code)}. {advice}", str(path)) from None
+        raise
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['FEWEST_PAIRS', 'Texts', 'Settings', 'choose_settings', 'check_size', 'source_of', 'label_scale', 'reader_for',
-           'texts_of', 'outputs_of', 'correlation', 'warn_of_cuts', 'PairModel', 'fill', 'revive']
+           'texts_of', 'outputs_of', 'correlation', 'warn_of_cuts', 'PairModel', 'begin', 'finish', 'last_look', 'fill',
+           'revive']
 
 # %% ../../nbs/524_estimator.ipynb #e872036f
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -22,6 +22,8 @@ from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import r2_score
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from torch import nn
 
 from ..data._files import InputError, PathLike
@@ -36,7 +38,9 @@ from ..entities._regularizer import Alignment
 from ..entities._spans import TaggerLike
 from ..entities._tagger import Tagger, default_tagger
 from ._calibration import intervals
-from ._inputs import Network, Reader
+from ._card import model_card
+from ._inputs import Network, Pair, Reader
+from ._resuming import Agree
 from ._ridge import Floats as Floats
 from ._storage import Stored, write_model
 from ._training import Schedule
@@ -175,6 +179,10 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
 
     _method: ClassVar[str]
     _recipes: ClassVar[Mapping[str, Any]]
+    _reader: Reader
+    about_: dict[str, Any]
+    settings_: Any
+    networks_: list[Network]
 
     def _network(self, encoder: Encoder, vocabulary: Vocabulary) -> Network:
         "A network of this model's kind, with an untrained head."
@@ -189,42 +197,11 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
             raise InputError(f"seed is {self.seed!r}. Give a whole number from 0 to {2**32 - 1}.")
         return choose_settings(self._recipes, self.recipe, self.settings)
 
-    def _begin(self, pairs: pd.DataFrame, backbone: Backbone, settings: Settings, labels: dict[str, Any]) -> Reader:
-        "Forget any earlier fit, note what this one is made from, and return the reader for training."
-        self.__dict__.pop("networks_", None)
-        if not (callable(self.paraphrases) or self.paraphrases in (True, False, None)) or not callable(
-            self.tagger or len
-        ):
-            raise InputError("paraphrases is True, False or a Glossary, and tagger is a Tagger or a function.")
-        tagger = (self.tagger or default_tagger()) if self.alignment else None
-        wanted = self.recipe == "default" if self.paraphrases is None else self.paraphrases
-        glossary = wanted if callable(wanted) else default_glossary() if wanted else None
-        self.settings_: Any = settings
-        self.about_: dict[str, Any] = {
-            "method": self._method,
-            "recipe": self.recipe,
-            "seed": int(self.seed),
-            "settings": asdict(settings),
-            "labels": labels,
-            "backbone": {"name": backbone.name, "revision": backbone.revision, "family": backbone.family},
-            "data": {"rows": len(pairs), "sha256": pairs_hash(pairs)},
-            "tagger": _resources(tagger),
-            "glossary": _resources(glossary),
-        }
-        return reader_for(settings, backbone.vocabulary, tagger, glossary)
-
-    def _warn_of_cuts(self, pairs: pd.DataFrame, backbone: Backbone, reader: Reader) -> None:
-        "Before training: refuse a network that cannot be built, and say which training pairs it will cut."
-        with torch.device("meta"):
-            network = self._network(Encoder(backbone.shape), backbone.vocabulary)
-        warn_of_cuts(
-            pairs, list(map(network.cuts, reader.pairs(texts_of(pairs), network.prefixes))), network.max_length
-        )
-
-    def _finish(self, networks: Sequence[Network], reader: Reader) -> Self:
-        self._reader = reader if networks[0].reads_types else replace(reader, tagger=None)
-        self.networks_ = list(networks)
-        return self
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        if hasattr(self, "classes_"):  # which a prompt model learns from its labels
+            return replace(tags, estimator_type="classifier", classifier_tags=ClassifierTags())
+        return replace(tags, estimator_type="regressor", regressor_tags=RegressorTags())
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "networks_")
@@ -234,19 +211,28 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
             raise NotFittedError("This model is not trained yet. Call fit, or load_model.")
         return self.networks_
 
+    def _ready(self) -> Self:
+        "The model that answers for this one."
+        self._fitted()
+        return self
+
+    def _scorers(self) -> list[Network]:
+        networks = self._fitted()
+        if not self.fast:
+            return networks
+        return [_fast_twins.get(each) or _fast_twins.setdefault(each, sped_up(each)) for each in networks]
+
     def _outputs(self, pairs: pd.DataFrame, width: int) -> Floats:
         "`(networks, pairs, width)`."
-        networks = self._fitted()
+        networks = self._scorers()
         if pairs.empty:
             return np.empty((len(networks), 0, width))
-        if self.fast:
-            networks = [_fast_twins.get(each) or _fast_twins.setdefault(each, sped_up(each)) for each in networks]
         outputs, cut = outputs_of(networks, self._reader, texts_of(pairs), self.settings_.symmetric)
         warn_of_cuts(pairs, cut, networks[0].max_length)
         return outputs
 
     def _intervals(self, predictions: Floats, level: float) -> Floats:
-        labels = self.about_["labels"]
+        labels = self._ready().about_["labels"]
         return intervals(predictions, labels["bands"], level, labels["scale"])
 
     def predict_interval(self, X: Any, level: float = 0.9) -> Floats:
@@ -254,8 +240,7 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
 
         The bounds come from errors on held-out labels. If there were too few for `level`, they are the whole scale.
         """
-        self._fitted()
-        if "classes" in self.about_["labels"]:
+        if "classes" in self._ready().about_["labels"]:
             raise InputError(
                 "This model predicts classes, which have probabilities and no interval. See predict_proba."
             )
@@ -263,29 +248,91 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
 
     def truncated(self, X: Any) -> NDArray[np.bool_]:
         "For each pair, whether it is too long for this model, and so loses words or paraphrases."
-        network = self._fitted()[0]
-        pairs = self._reader.pairs(texts_of(as_pairs(X, labelled=False)), network.prefixes)
+        model = self._ready()
+        network = model.networks_[0]
+        pairs = model._reader.pairs(texts_of(as_pairs(X, labelled=False)), network.prefixes)
         return np.array([network.cuts(pair) for pair in pairs], dtype=bool)
 
+    def score(self, X: Any, y: Any = None) -> float:
+        "R², or for classes the accuracy: what scikit-learn's searches compare by default."
+        pairs = as_pairs(X, y, labelled=True)
+        if "classes" in self._ready().about_["labels"]:
+            return float(self.evaluate(pairs)["accuracy"])
+        return float(r2_score(numeric_labels(pairs), self.predict(pairs)))
+
     def save(self, folder: PathLike) -> None:
-        "Write the model to a new or empty folder. No sentence of the training data or the corpus goes in."
-        write_model(Path(folder), self._stored())
+        "Write the model and its card to a new or empty folder. No sentence of the data or the corpus goes in."
+        write_model(folder, self._stored(), model_card(self.about_))
 
     def _stored(self) -> Stored:
         weights = nn.ModuleList(self._fitted()).state_dict()
         tools = {name: tool for name in ("tagger", "glossary") if (tool := getattr(self._reader, name))}
-        lists = {
-            name: state
-            for name, tool in tools.items()
-            if isinstance(tool, Tagger | Glossary) and (state := tool.state())
-        }
+        states = {name: tool.state() for name, tool in tools.items() if isinstance(tool, Tagger | Glossary)}
         record = {"about": self.about_, "networks": len(self.networks_), "scores_with": list(tools)}
+        lists = {name: state for name, state in states.items() if state}
         return Stored(record, self.networks_[0].encoder.shape, self._reader.vocabulary, weights, lists)
 
-# %% ../../nbs/524_estimator.ipynb #2d649dbe
+# %% ../../nbs/524_estimator.ipynb #90a11a1f
 _Model = TypeVar("_Model", bound=PairModel)
 
 
+def begin(model: PairModel, pairs: pd.DataFrame, backbone: Backbone, settings: Settings, labels: Any) -> Reader:
+    "Forget any earlier fit, note what this one is made from, and return the reader for training."
+    model.__dict__.pop("networks_", None)
+    if not (callable(model.paraphrases) or model.paraphrases in (True, False, None)) or not callable(
+        model.tagger or len
+    ):
+        raise InputError("paraphrases is True, False or a Glossary, and tagger is a Tagger or a function.")
+    tagger = (model.tagger or default_tagger()) if model.alignment else None
+    wanted = model.recipe == "default" if model.paraphrases is None else model.paraphrases
+    glossary = wanted if callable(wanted) else default_glossary() if wanted else None
+    model.settings_ = settings
+    model.about_ = {
+        "method": model._method,
+        "recipe": model.recipe,
+        "seed": int(model.seed),
+        "settings": asdict(settings),
+        "labels": labels,
+        "backbone": {"name": backbone.name, "revision": backbone.revision, "family": backbone.family},
+        "data": {"rows": len(pairs), "sha256": pairs_hash(pairs)},
+        "tagger": _resources(tagger),
+        "glossary": _resources(glossary),
+    }
+    return reader_for(settings, backbone.vocabulary, tagger, glossary)
+
+
+def finish(model: _Model, networks: Sequence[Network], reader: Reader) -> _Model:
+    "Make `model` a trained one."
+    model._reader = reader if networks[0].reads_types else replace(reader, tagger=None)
+    model.networks_ = list(networks)
+    return model
+
+# %% ../../nbs/524_estimator.ipynb #2864f6dd
+def _tokens(pairs: Sequence[Pair]) -> list[Any]:
+    return [(list(pieces.ids), list(pieces.types)) for pair in pairs for pieces in pair]
+
+
+def last_look(
+    model: PairModel, pairs: pd.DataFrame, held: pd.DataFrame, backbone: Backbone, reader: Reader, agree: Agree
+) -> None:
+    "Refuse a network that cannot be built, or checkpoints of another fit, and say which training pairs will be cut."
+    about = model.about_
+    with torch.device("meta"):
+        network = model._network(Encoder(backbone.shape), backbone.vocabulary)
+    agree(
+        {
+            "data": [about["data"], pairs_hash(held), list(map(str, pairs.get("group", [])))],
+            "settings": [about.get(name) for name in ("method", "seed", "settings", "template")],
+            "label words": about["labels"].get("words"),
+            "backbone": [(about.get(name) or {}).get("revision") for name in ("backbone", "head")],
+            "word lists": [about["tagger"], about["glossary"]],
+        }
+    )
+    read = reader.pairs(texts_of(pairs), network.prefixes)
+    agree({"tags or paraphrases": _tokens(read)})
+    warn_of_cuts(pairs, list(map(network.cuts, read)), network.max_length)
+
+# %% ../../nbs/524_estimator.ipynb #2d649dbe
 def fill(empty: nn.Module, stored: Stored, device: str | None) -> None:
     "Give a module that was built on the `meta` device the weights in `stored`."
     # Cloned, so that the model no longer depends on the file that was mapped into memory.
@@ -305,4 +352,4 @@ def revive(model: _Model, stored: Stored, tagger: TaggerLike | None, glossary: G
     with torch.device("meta"):
         networks = [model._network(Encoder(stored.shape), stored.vocabulary) for _ in range(stored.record["networks"])]
     fill(nn.ModuleList(networks), stored, model.device)
-    return model._finish(networks, reader_for(model.settings_, stored.vocabulary, tagger, glossary))
+    return finish(model, networks, reader_for(model.settings_, stored.vocabulary, tagger, glossary))

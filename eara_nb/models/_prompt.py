@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data._files import InputError, PathLike
-from ..data._metrics import accuracy
+from ..data._metrics import accuracy, class_report, score_report
 from ..data._pairs import as_pairs, numeric_labels
 from ..encoder._backbones import Backbone, load_backbone, load_masked_lm_head
 from ..encoder._embeddings import choose_device
@@ -37,15 +37,20 @@ from eara_nb.models._estimator import (
     FEWEST_PAIRS,
     PairModel,
     Settings,
+    begin,
     check_size,
     correlation,
+    finish,
     label_scale,
+    last_look,
     outputs_of,
     texts_of,
 )
+from ._explanations import Explanation, explain
 from ._halves import parts_of, tune_in_parts
 from ._inputs import Reader, sharing_work
 from ._judging import judged, majority
+from ._resuming import checkpoints_in
 from ._ridge import Floats
 from ._storage import Stored
 from ._training import seeded, train
@@ -180,17 +185,23 @@ def _weighed(opinions: Floats, weights: Any, bias: Any) -> Floats:
     return np.asarray(softmax(np.tensordot(weights, opinions, 1) + bias, axis=1))
 
 
+def _note_errors(labels: dict[str, Any], chances: Floats, pairs: pd.DataFrame) -> None:
+    "Put the figures of held-out `chances`, and for scores their errors, into `labels`."
+    guesses, gold = _answers(chances, labels), _gold(pairs, labels)
+    labels["held_out"] = (class_report if "classes" in labels else score_report)(gold, guesses) if len(gold) else None
+    if "scale" in labels:
+        labels["bands"] = error_bands(guesses, gold)
+
+
 def _calibrate(labels: dict[str, Any], opinions: Floats, pairs: pd.DataFrame) -> None:
-    "Put the weights of held-out `opinions`, and for scores their errors, into `labels`."
+    "Put the weights of held-out `opinions` into `labels`. Errors are those of weights that did not see the pair."
     targets, guesses = _targets(pairs, labels), (0.5, 3.0)[: len(opinions)]
     labels["calibration"] = [each.tolist() for each in weigh_opinions(opinions, targets, guesses)]
-    if "scale" in labels:
-        fold, chances = np.arange(len(pairs)) % 10, np.empty_like(targets)
-        for i in np.unique(fold):
-            chances[fold == i] = _weighed(
-                opinions[:, fold == i], *weigh_opinions(opinions[:, fold != i], targets[fold != i], guesses)
-            )
-        labels["bands"] = error_bands(_answers(chances, labels), numeric_labels(pairs))
+    fold, chances = np.arange(len(pairs)) % 10, np.empty_like(targets)
+    for i in np.unique(fold):
+        weights = weigh_opinions(opinions[:, fold != i], targets[fold != i], guesses)
+        chances[fold == i] = _weighed(opinions[:, fold == i], *weights)
+    _note_errors(labels, chances, pairs)
 
 # %% ../../nbs/560_prompt.ipynb #da0b2f3f
 def _teach(
@@ -210,9 +221,29 @@ def _teach(
         return _calibrate(labels, np.stack(opinions), pairs)
     _tune(model, cloze, reader, watch, pairs, held)
     labels["calibration"] = [[1.0], 0.0]
-    if "scale" in labels:
-        chances = softmax(_logits(model, cloze, reader, held), 1) if len(held) else np.empty((0, 2))
-        labels["bands"] = error_bands(_answers(chances, labels), numeric_labels(held))
+    logits = _logits(model, cloze, reader, held) if len(held) else np.empty((0, len(labels["words"])))
+    return _note_errors(labels, softmax(logits, 1), held)
+
+# %% ../../nbs/560_prompt.ipynb #d8ed9c6d
+def _fit(model: PairModel, pairs: pd.DataFrame, held: pd.DataFrame, folder: PathLike | None) -> None:
+    settings, labels = model._check(pairs)
+    _gold(held, labels)  # refuses unknown labels
+    usual = MASKED_MODEL if model.recipe == "paper" else BACKBONES["classes" if "classes" in labels else "scores"]
+    device, second = choose_device(model.device), _companion(model, settings)
+    backbone = load_backbone(model.backbone or usual)
+    watch = regularizer(settings, backbone.shape) if model.alignment else None
+    reader = begin(model, pairs, backbone, settings, labels)
+    model.about_ |= {"template": model.template, "history": []}
+    model.about_["companion"] = second and {"name": second.name, "revision": second.revision}
+    head = _head(model, backbone)
+    with sharing_work(), seeded(model.seed), checkpoints_in(folder) as agree:
+        last_look(model, pairs, held, backbone, reader, agree)
+        cloze: Any = model._network(backbone.encoder(settings.dropout), backbone.vocabulary).to(device)
+        cloze.start(head)
+        sizes = settings.max_length, len(labels["words"])
+        model._companion = Companion(second.encoder(), second.vocabulary, *sizes).to(device) if second else None
+        _teach(model, cloze, reader, watch, pairs, held)
+    finish(model, [cloze], reader)
 
 # %% ../../nbs/560_prompt.ipynb #b49664d8
 class PromptModel(PairModel):
@@ -249,37 +280,13 @@ class PromptModel(PairModel):
         self.alignment, self.tagger, self.settings = alignment, tagger, settings
         self.seed, self.device, self.fast, self.verbose = seed, device, fast, verbose
 
-    def fit(self, X: Any, y: Any = None, *, validation: Any = None, exclude: Any = None) -> Self:
-        """Train on the pairs `X`. With labelled `validation` pairs, the checkpoint that does best on them is kept.
-
-        `exclude` is taken so that both models are called alike. This one retrieves nothing.
-        """
+    def fit(
+        self, X: Any, y: Any = None, *, validation: Any = None, exclude: Any = None, checkpoints: PathLike | None = None
+    ) -> Self:
+        "Train on the pairs `X`. The arguments are as in `SimilarityModel`; `exclude` is idle, as nothing is retrieved."
         pairs = as_pairs(X, y, labelled=True)
-        settings, labels = self._check(pairs)
-        held = pairs.head(0) if validation is None else as_pairs(validation, labelled=True)
-        _gold(held, labels)  # refuses unknown labels
-        usual = MASKED_MODEL if self.recipe == "paper" else BACKBONES["classes" if "classes" in labels else "scores"]
-        device, second, backbone = (
-            choose_device(self.device),
-            _companion(self, settings),
-            load_backbone(self.backbone or usual),
-        )
-        watch = regularizer(settings, backbone.shape) if self.alignment else None
-        reader = self._begin(pairs, backbone, settings, labels)
-        self.about_ |= {
-            "template": self.template,
-            "history": [],
-            "companion": second and {"name": second.name, "revision": second.revision},
-        }
-        head = _head(self, backbone)
-        with sharing_work(), seeded(self.seed):
-            self._warn_of_cuts(pairs, backbone, reader)
-            cloze = self._network(backbone.encoder(settings.dropout), backbone.vocabulary).to(device)
-            cloze.start(head)
-            sizes = settings.max_length, len(labels["words"])
-            self._companion = Companion(second.encoder(), second.vocabulary, *sizes).to(device) if second else None
-            _teach(self, cloze, reader, watch, pairs, held)
-        return self._finish([cloze], reader)
+        _fit(self, pairs, pairs.head(0) if validation is None else as_pairs(validation, labelled=True), checkpoints)
+        return self
 
     def predict_proba(self, X: Any) -> Floats:
         "Each label word's probability: a column for each of `classes_`, or for the low and high end of the scale."
@@ -295,6 +302,10 @@ class PromptModel(PairModel):
     def predict(self, X: Any) -> NDArray[Any]:
         "One class, or one score, for each pair."
         return _answers(self.predict_proba(X), self.about_["labels"])
+
+    def explain(self, sentence1: str, sentence2: str) -> Explanation:
+        "What the model saw in one pair, and its answer. It shows itself in Jupyter."
+        return explain(self._ready(), sentence1, sentence2)
 
     def evaluate(self, X: Any, y: Any = None, *, training: Any = None) -> dict[str, Any]:
         "`n`, `accuracy` and `macro_f1`, or the figures for scores; the rest is as in `SimilarityModel`."

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['RECIPES', 'BACKBONES', 'SimilarityModel']
 
-# %% ../../nbs/548_similarity.ipynb #47d5bd13
+# %% ../../nbs/548_similarity.ipynb #b8726983
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
-from sklearn.base import RegressorMixin
 
 from ..data._files import InputError, PathLike, value_hash
+from ..data._metrics import score_report
 from ..data._pairs import as_pairs, numeric_labels
 from ..encoder._backbones import Backbone, load_backbone
 from ..encoder._embeddings import choose_device
@@ -25,10 +27,22 @@ from ..entities._spans import TaggerLike
 from ..entities._wordbook import default_wordbook
 from ._calibration import error_bands
 from ._cross import CrossScorer
-from ._estimator import FEWEST_PAIRS, PairModel, check_size, correlation, label_scale, texts_of
+from eara_nb.models._estimator import (
+    FEWEST_PAIRS,
+    PairModel,
+    begin,
+    check_size,
+    correlation,
+    finish,
+    label_scale,
+    last_look,
+    texts_of,
+)
+from ._explanations import Explanation, explain
 from ._halves import Parts, parts_of
 from ._inputs import Pair, Reader, once, sharing_work
 from ._judging import judged
+from ._resuming import checkpoints_in
 from ._ridge import Floats
 from ._storage import Stored
 from ._teaching import Lesson, SimilaritySettings, teach_cross, teach_twin
@@ -128,20 +142,63 @@ def _teach(model: PairModel, backbone: Backbone, lesson: Lesson, parts: Parts) -
     twin = lesson.settings.network == "twin"
     taught = teach_twin(make(), lesson, parts) if twin else teach_cross(make, backbone, lesson, parts)
     labels = model.about_["labels"]
-    bands = error_bands(np.clip(taught.held_out, *labels["scale"]), lesson.labels[taught.unseen])
-    labels |= {"line": taught.line, "bands": bands, "baseline": backbone.name if twin else None}
+    guesses, gold = np.clip(taught.held_out, *labels["scale"]), lesson.labels[taught.unseen]
+    labels |= {"line": taught.line, "bands": error_bands(guesses, gold), "baseline": backbone.name if twin else None}
+    labels["held_out"] = score_report(gold, guesses) if len(gold) else None
     model.about_ |= {"history": taught.history, "wordbook": model._wordbook.state["sha256"] if twin else None}
     return taught.networks
 
+# %% ../../nbs/548_similarity.ipynb #26f883e7
+def _fit(
+    model: PairModel, pairs: pd.DataFrame, held: pd.DataFrame, exclude: list[str], folder: PathLike | None
+) -> None:
+    settings, scale = model._check(pairs)
+    parts, texts = _parts(pairs, settings, len(held), model.seed), texts_of(pairs)
+    labels = np.concatenate([numeric_labels(pairs), numeric_labels(held)])
+    choose_device(model.device)
+    backbone = load_backbone(model.backbone or BACKBONES[model.recipe])
+    watch = regularizer(settings, backbone.shape) if model.alignment else None
+    reader = begin(model, pairs, backbone, settings, {"scale": scale})
+    model._wordbook = default_wordbook() if settings.network == "twin" else None
+    with sharing_work(), checkpoints_in(folder) as agree:
+        last_look(model, pairs, held, backbone, reader, agree)
+        retrieved = _consult(model, texts, [*_sentences(held), *exclude], backbone, reader)
+        agree({"retrieved sentences": [[a.text, b.text] for found in retrieved for a, b in found]})
+        lesson = Lesson(settings, reader, watch, texts + texts_of(held), labels, retrieved, model.seed, model.verbose)
+        finish(model, _teach(model, backbone, lesson, parts), reader)
+
+# %% ../../nbs/548_similarity.ipynb #8a09aec9
+_starts: WeakKeyDictionary[PairModel, PairModel] = WeakKeyDictionary()  # kept outside, so the model stays unfitted
+
+
+def _untrained(model: "SimilarityModel") -> "SimilarityModel":
+    "A copy of `model` that scores by the twin's priors."
+    start, backbone = (
+        SimilarityModel(**model.get_params(deep=False)),
+        load_backbone(model.backbone or BACKBONES["default"]),
+    )
+    labels = {"scale": (0.0, 1.0), "bands": error_bands(np.empty(0), np.empty(0)), "baseline": backbone.name}
+    reader = begin(start, pd.DataFrame(columns=["sentence1", "sentence2"]), backbone, start._settings(), labels)
+    start._wordbook = default_wordbook()
+    twin = start._network(backbone.encoder(), backbone.vocabulary).to(choose_device(model.device)).eval()
+    assert isinstance(twin, TwinScorer)
+    start.about_["labels"] |= {"line": (twin.guess_head(), 0.0), "uncalibrated": True}
+    warnings.warn(
+        "This model is untrained. Its scores, from 0 to 1, rank pairs but are uncalibrated. "
+        "Train it on 16 or more labelled pairs to get your own scale.",
+        stacklevel=4,
+    )
+    return finish(start, [twin], reader)
+
 # %% ../../nbs/548_similarity.ipynb #0f9c7725
-class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
+class SimilarityModel(PairModel):
     """Scores how alike two sentences are, on the scale of the labels that it was trained on.
 
     `corpus` is unlabelled text (a file, a folder, a name, a list of notes) or an index; by default the bundled
     notes. `recipe` is `default` or `paper`, and chooses the `backbone` unless one is given. `alignment` and `retrieval`
     switch EARA's two parts. `paraphrases` is True, False or a glossary; by default rare words are explained in the
     `default` recipe alone. `settings` changes single values of the recipe. `fast` scores in fewer bits, at a small cost
-    in accuracy.
+    in accuracy. Before `fit`, the default recipe scores from 0 to 1, uncalibrated.
     """
 
     _method, _recipes = "eara", RECIPES
@@ -166,35 +223,27 @@ class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
         self.alignment, self.retrieval, self.paraphrases, self.tagger = alignment, retrieval, paraphrases, tagger
         self.settings, self.seed, self.device, self.fast, self.verbose = settings, seed, device, fast, verbose
 
-    def fit(self, X: Any, y: Any = None, *, validation: Any = None, exclude: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, *, validation: Any = None, exclude: Any = None, checkpoints: PathLike | None = None
+    ) -> Self:
         """Train on the pairs `X`, labelled by `y` or by their own `label` column.
 
         With labelled `validation` pairs, the epoch that scores best on them is kept. The pairs or sentences in
-        `exclude`, such as a test set, are never retrieved.
+        `exclude`, such as a test set, are never retrieved. With a folder for `checkpoints`, the same call goes on
+        after an interruption.
         """
         pairs = as_pairs(X, y, labelled=True)
         held = pairs.head(0) if validation is None else as_pairs(validation, labelled=True)
-        settings, scale = self._check(pairs)
-        parts, labels = (
-            _parts(pairs, settings, len(held), self.seed),
-            np.concatenate([numeric_labels(pairs), numeric_labels(held)]),
-        )
-        choose_device(self.device)
-        backbone = load_backbone(self.backbone or BACKBONES[self.recipe])
-        watch = regularizer(settings, backbone.shape) if self.alignment else None
-        reader = self._begin(pairs, backbone, settings, {"scale": scale})
-        self._wordbook = default_wordbook() if settings.network == "twin" else None
-        with sharing_work():
-            self._warn_of_cuts(pairs, backbone, reader)
-            retrieved = _consult(self, texts_of(pairs), [*_sentences(held), *_sentences(exclude)], backbone, reader)
-            lesson = Lesson(
-                settings, reader, watch, texts_of(pairs) + texts_of(held), labels, retrieved, self.seed, self.verbose
-            )
-            return self._finish(_teach(self, backbone, lesson, parts), reader)
+        _fit(self, pairs, held, _sentences(exclude), checkpoints)
+        return self
 
     def predict(self, X: Any) -> Floats:
         "One score for each pair. Networks that were trained on folds vote by their mean."
-        return np.asarray(self._scores(as_pairs(X, labelled=False))[0])
+        return np.asarray(self._ready()._scores(as_pairs(X, labelled=False))[0])
+
+    def explain(self, sentence1: str, sentence2: str) -> Explanation:
+        "What the model saw in one pair, and its score. It shows itself in Jupyter."
+        return explain(self._ready(), sentence1, sentence2)
 
     def evaluate(self, X: Any, y: Any = None, *, training: Any = None) -> dict[str, Any]:
         """`n`, `pearson`, `spearman`, `mae`, `bias`, their 95% `intervals`, and the no-training `baselines`.
@@ -203,12 +252,22 @@ class SimilarityModel(RegressorMixin, PairModel):  # type: ignore[misc]
         """
         pairs = as_pairs(X, y, labelled=True)
         labels = numeric_labels(pairs)
-        vote, *members = self._scores(pairs)
-        report = judged(pairs, labels, vote, self.about_["labels"], training, self.device)
+        model = self._ready()
+        vote, *members = model._scores(pairs)
+        report = judged(pairs, labels, vote, model.about_["labels"], training, self.device)
         if len(members) > 1:
             each = [r for member in members if (r := correlation(labels, member)) is not None]
             report["average_pearson"] = float(np.mean(each)) if len(each) == len(members) else None
         return report
+
+    def _ready(self) -> Any:
+        # A model whose fit failed halfway has `about_`, and must not pass for one that was never meant to be trained.
+        if hasattr(self, "about_") or self._settings().network != "twin":
+            return super()._ready()
+        arguments, start = self.get_params(deep=False), _starts.get(self)
+        if start is None or any(value is not getattr(start, name) for name, value in arguments.items()):
+            start = _starts[self] = _untrained(self)
+        return start
 
     def _check(self, pairs: pd.DataFrame) -> tuple[SimilaritySettings, tuple[float, float]]:
         settings = self._settings()

@@ -43,14 +43,15 @@ def _write_part(folder: Path, prefix: str, stored: Stored) -> dict[str, Any]:
     return {**stored.record, "architecture": asdict(stored.shape), "frame": asdict(stored.vocabulary.frame)}
 
 
-def write_model(folder: PathLike, stored: Stored) -> None:
-    "Write `stored` to an unused folder, whole or not at all."
+def write_model(folder: PathLike, stored: Stored, card: str) -> None:
+    "Write `stored` and its `card` to an unused folder, whole or not at all."
     with atomic_folder(folder) as draft:
         record = _write_part(draft, "", stored)
         record["companion"] = stored.companion and _write_part(draft, "companion-", stored.companion)
         for name, state in stored.lists.items():
             (draft / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(state).encode(), 6, mtime=0))
         write_record(draft / "model.json", "model", MODEL_VERSION, {**record, "files": hash_files(draft)})
+        (draft / "README.md").write_text(card, encoding="utf-8")
 
 # %% ../../nbs/520_storage.ipynb #bb79fd8f
 def _read_part(folder: Path, prefix: str, record: dict[str, Any]) -> Stored:

@@ -115,6 +115,13 @@ class TwinScorer(Network):
         features, watched = _features(self, pairs, watch)
         return self.score(features), watched
 
+    def guess_head(self) -> float:
+        "With no labels, take the priors' means and the measures' usual spread. Return the slope to a 0 to 1 scale."
+        blocks = _blocks(np.zeros((1, len(self.head))), wide=True)
+        self.head = self.tensor(np.concatenate([np.full(block.values.shape[1], block.mean) for block in blocks]))
+        self.centre, self.spread, self.bias = self.tensor([0] * 3), self.tensor([0.2] * 3), self.tensor([0])
+        return 0.2 / blocks[0].mean
+
     def fit_head(self, features: Floats, targets: Floats, wide: bool = True) -> Floats:
         "Fit the head to standardised `targets`, and return each pair's held-out score."
         self.centre, self.spread = (

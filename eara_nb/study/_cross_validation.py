@@ -23,7 +23,7 @@ from ..models._judging import baseline_report, report_table
 from ..models._loading import Model
 from ._baselines import Baseline
 from ._protocols import OutOfFold, Split, load_pairs, row_ids
-from ._runs import Run
+from ._runs import Run, perform_in
 from ._summaries import describe
 
 # %% ../../nbs/632_cross_validation.ipynb #8d0a555d
@@ -77,10 +77,19 @@ def _gains(
     return gains
 
 # %% ../../nbs/632_cross_validation.ipynb #8a512c1e
-def cross_validate(model: Model, X: Any, y: Any = None, *, folds: int = 5, group: str | None = None) -> CrossValidation:
+def cross_validate(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    folds: int = 5,
+    group: str | None = None,
+    checkpoints: PathLike | None = None,
+) -> CrossValidation:
     """Train a model like `model` for each fold, and judge their out-of-fold predictions beside the baselines.
 
-    `group` names a column whose rows stay in one fold, or is `"sentence"` for folds that share no sentence.
+    `group` names a column whose rows stay in one fold, or is `"sentence"` for folds that share no sentence. With a
+    folder for `checkpoints`, the same call goes on after an interruption.
     """
     pairs = load_pairs(as_pairs(X, y, labelled=True))
     splits, gold, parts = plan_folds(model, pairs, folds, group), pairs["label"].to_numpy(), []
@@ -88,7 +97,7 @@ def cross_validate(model: Model, X: Any, y: Any = None, *, folds: int = 5, group
         for number, split in enumerate(splits):
             if model.verbose:
                 print(f"Fold {number + 1} of {folds}", file=sys.stderr)
-            run = Run(model, split).perform()
+            run = perform_in(checkpoints, Run(model, split))
             guesses = baseline_guesses(run["about"], split, None, model.device)
             parts.append(
                 pd.DataFrame({"fold": number, "model": run["test"]["prediction"], **guesses}, split.test.index)

@@ -26,7 +26,7 @@ from ..models._loading import Model
 from ..paraphrase._glossary import default_glossary
 from ._cross_validation import STUDY_VERSION, baseline_guesses
 from ._protocols import Draws, Split, row_ids
-from ._runs import Run, variant
+from ._runs import Run, perform_in, variant
 from ._summaries import describe, figure_text, flips, over_draws
 
 # %% ../../nbs/636_few_shot.ipynb #9ab68e29
@@ -72,7 +72,9 @@ class FewShot:
         write_record(path, "few-shot", STUDY_VERSION, self.record)
 
 # %% ../../nbs/636_few_shot.ipynb #d864fc96
-def _one_draw(model: Model, split: Split, baseline: PathLike | None) -> tuple[dict[str, Any], pd.DataFrame]:
+def _one_draw(
+    model: Model, split: Split, baseline: PathLike | None, folder: PathLike | None
+) -> tuple[dict[str, Any], pd.DataFrame]:
     "Both arms and the baselines on one draw, and its flipped pairs."
     glossary, test = model.paraphrases if callable(model.paraphrases) else default_glossary(), split.test
     untuned = variant(
@@ -83,7 +85,7 @@ def _one_draw(model: Model, split: Split, baseline: PathLike | None) -> tuple[di
         PLAIN: variant(model, paraphrases=False),
         EXPLAINED: variant(model, paraphrases=glossary),
     }
-    runs = {arm: Run(each, split).perform() for arm, each in arms.items()}
+    runs = {arm: perform_in(folder, Run(each, split)) for arm, each in arms.items()}
     guesses, about = {arm: np.array(run["test"]["prediction"]) for arm, run in runs.items()}, runs[EXPLAINED]["about"]
     gold, classes = test["label"].to_numpy(), "classes" in about["labels"]
     baselines = baseline_guesses(about, split, baseline, model.device)
@@ -111,11 +113,13 @@ def few_shot(
     seeds: int | Iterable[int] = 10,
     per_class: bool = False,
     baseline: PathLike | None = None,
+    checkpoints: PathLike | None = None,
 ) -> FewShot:
     """Train models like `model` on draws of `k` pairs, with and without paraphrases, and score `test`.
 
     Without `test`, each draw is scored on the pairs that it left over. `seeds` is a number of seeds, or the seeds.
     `per_class` draws `k` of each class. `baseline` is the backbone of the cosine baseline, by default the model's.
+    With a folder for `checkpoints`, the same call goes on after an interruption.
     """
     pairs, test = as_pairs(pairs, labelled=True), None if test is None else as_pairs(test, labelled=True)
     protocol = Draws(pairs, k, test, per_class=per_class)
@@ -133,7 +137,7 @@ def few_shot(
         for seed, split in draws.items():
             if model.verbose:
                 print(f"Draw {len(results) + 1} of {len(draws)}", file=sys.stderr)
-            results.append(_one_draw(variant(model, seed=seed), split, baseline))
+            results.append(_one_draw(variant(model, seed=seed), split, baseline, checkpoints))
     data = {
         "sha256": pairs_hash(pairs),
         "test_sha256": None if test is None else pairs_hash(test),

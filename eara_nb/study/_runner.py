@@ -8,21 +8,23 @@ __all__ = ['Filter', 'Search', 'Study', 'plan', 'run_file', 'run_study']
 # %% ../../nbs/624_runner.ipynb #b1f2dd2e
 import sys
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, as_completed
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
 from ..data._files import InputError, PathLike
+from ..data._work import BusyError
 from ..models._inputs import sharing_work
 from ..models._loading import Model
 from ._baselines import Baseline
 from ._protocols import Protocol, Split
-from ._runs import RUN_VERSION, Estimator, Probe, Run, variant, write_compact
+from ._runs import RUN_VERSION, Estimator, Probe, Run, perform_once, variant, write_compact
 
 # %% ../../nbs/624_runner.ipynb #63279b2f
 @dataclass(frozen=True)
@@ -117,28 +119,35 @@ def plan(study: Study, only: Filter | None = None) -> list[Run]:
                 runs.append(Run(model, split, {} if isinstance(model, Baseline) else study.probes, place))
     return runs
 
-# %% ../../nbs/624_runner.ipynb #e16b85c0
+# %% ../../nbs/624_runner.ipynb #04f3213e
 _turn = Lock()
 _shared: dict[str, Context] = {}
+_Record = dict[str, Any] | None
 
 
-def _perform_on_worker(run: Run, job: str) -> dict[str, Any]:
+def _perform_here(run: Run, file: Path, made_for: Mapping[str, Any]) -> _Record:
+    try:
+        return None if file.exists() else perform_once(run, file, made_for=made_for)
+    except BusyError:
+        return None
+
+
+def _on_worker(task: Callable[[], _Record], job: str) -> _Record:
     with _turn:
         if job not in _shared:
             _shared.clear()  # files may have changed since the last job
             with sharing_work():
                 _shared[job] = copy_context()
-        return _shared[job].run(run.perform)
+        return _shared[job].run(task)
 
-
-def _finished(runs: Mapping[Path, Run], executor: Executor | None) -> Iterator[tuple[Path, dict[str, Any]]]:
-    "Each run's file and record, as it ends."
+# %% ../../nbs/624_runner.ipynb #751cdc46
+def _finished(tasks: Mapping[Path, Callable[[], _Record]], executor: Executor | None) -> Iterator[tuple[Path, _Record]]:
+    "Each task's file and record, as it ends."
     if executor is None:
-        # Looked for at the last moment, as another process may have done it meanwhile.
-        yield from ((file, run.perform()) for file, run in runs.items() if not file.exists())
+        yield from ((file, task()) for file, task in tasks.items())
         return
     job = uuid.uuid4().hex
-    files = {executor.submit(_perform_on_worker, run, job): file for file, run in runs.items()}
+    files = {executor.submit(_on_worker, task, job): file for file, task in tasks.items()}
     try:
         yield from ((files[future], future.result()) for future in as_completed(files) if not future.exception())
         for future in files:
@@ -166,12 +175,19 @@ def run_study(
         runs = {file: run for run in plan(study, only) if not (file := run_file(folder, run)).exists()}
         for run in runs.values():
             run.model._check(run.split.train)
-        done = 0
-        for done, (file, record) in enumerate(_finished(runs, executor), 1):
-            write_compact(file, "run", RUN_VERSION, {"made_for": {"study": study.name, **runs[file].place}, **record})
+        places = {file: {"study": study.name, **run.place} for file, run in runs.items()}
+        here, done = executor is None or isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor), 0
+        tasks = {
+            file: partial(_perform_here, run, file, places[file]) if here else run.perform for file, run in runs.items()
+        }
+        for file, record in _finished(tasks, executor):
+            if record and not here:
+                write_compact(file, "run", RUN_VERSION, {"made_for": places[file], **record})
+            done += bool(record)
             if verbose:
-                place = "{set}, {arm}, seed {seed}, fold {fold}".format(**runs[file].place)
-                print(
-                    f"{study.name} {done} of {len(runs)}: {place} ({record['seconds']['all']:.0f} s)", file=sys.stderr
+                place = "{study}: {set}, {arm}, seed {seed}, fold {fold}".format(**places[file])
+                news = (
+                    f"{record['seconds']['all']:.0f} s; {done} of {len(runs)}" if record else "left to another command"
                 )
+                print(f"{place} ({news})", file=sys.stderr)
     return done
