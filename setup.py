@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser(delimiters=["="])
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
+dask = settings["dask_requirements"].split()
 
 setup(
     name=settings["lib_name"],
@@ -24,6 +25,6 @@ setup(
     package_dir={"eara_nb.bundled": "data"},
     package_data={"eara_nb": ["py.typed"], "eara_nb.bundled": ["sample/*", "words/*"]},
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={"dask": dask, "dev": [*settings["dev_requirements"].split(), *dask]},
     entry_points={"console_scripts": settings["console_scripts"].split()},
 )
