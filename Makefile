@@ -5,11 +5,19 @@ INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # Two workers with one thread each: with fewer, state leaks from one notebook to the next.
 NOTEBOOKS := OMP_NUM_THREADS=1 PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
+BENCHMARKS := $(filter-out %_colab.ipynb,$(wildcard nbs/9*.ipynb))
+# Each floor in settings.ini, as a pin: torch>=2.6 becomes torch==2.6.*
+FLOORS := $(shell sed -n 's/^requirements = //p' settings.ini | tr ' ' '\n' | sed -n 's/>=\(.*\)/==\1.*/p')
+OLD_TORCH := $(patsubst torch==%.*,%,$(filter torch==%,$(FLOORS)))
+LOWEST := .venv/torch-$(OLD_TORCH)
 
-.PHONY: demo test test-full sync lint export bench gpu
+.PHONY: demo lab test test-full test-lowest sync lint export docs bench gpu
 
 demo: .venv/base-installed
 	.venv/bin/eara demo
+
+lab: .venv/dev-installed
+	PATH="$(BIN):$$PATH" .venv/bin/jupyter lab
 
 test: sync lint
 	$(call run_notebooks,)
@@ -19,6 +27,11 @@ test: sync lint
 test-full: sync lint
 	$(call run_notebooks,$(if $(EARA_DATA),--flags slow))
 	$(PYTEST) -m 'not gpu'
+
+# The tests that lean most on torch and transformers, on the oldest releases that settings.ini admits.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/python -m pip list 2> /dev/null | grep -E '^(torch|transformers) '
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest tests/test_checkpoints.py tests/test_install.py
 
 # Export a copy from nothing, so that stale and orphaned modules both show, and your files are not touched.
 sync: .venv/dev-installed
@@ -37,11 +50,25 @@ export: .venv/dev-installed
 	.venv/bin/nbdev_clean
 	.venv/bin/nbdev_export
 
+# Renders a copy, with the outputs that the notebooks have kept. Quarto reads `#|` lines as its own, so translate nbdev's.
+docs:
+	@command -v quarto > /dev/null || { echo "Quarto is not on PATH: see docs/CONTRIBUTING.md."; exit 1; }
+	rm -rf _proc && mkdir -p _proc/nbs
+	cp -R docs/site/* docs data LICENSE CITATION.cff _proc && rm -r _proc/docs/site && cp README.md _proc/index.md
+	@for notebook in nbs/*.ipynb; do \
+		sed -E -e 's/^( *"#\|) export[a-z]*/\1 classes: exported/' -e 's/^( *"#\|) default_exp [a-z_.]*/\1 include: false/' \
+		-e 's/^( *"#)\| (slow|gpu)/\1 \2/' "$$notebook" > "_proc/$$notebook" || exit 1; done
+	quarto render _proc
+	@# Quarto adds scripts from a CDN to any page with an HTML output. Ours use none of them.
+	perl -pi -e 's{<script[^>]*(cdn\.jsdelivr\.net[^>]*>|>define\(.jquery[^<]*)</script>}{}g' _proc/_site/nbs/*.html
+	rm -rf _docs && mv _proc/_site _docs && rm -r _proc
+	@echo "Open _docs/index.html."
+
 # Measures afresh, and rewrites these notebooks' outputs and their records in data/results. Keep the machine idle.
 bench: .venv/dev-installed
-	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace nbs/9*.ipynb
+	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace $(BENCHMARKS)
 	.venv/bin/nbdev_clean
-	@echo "The tables are in notebooks 900 to 908."
+	@echo "The tables are in $(BENCHMARKS)."
 
 # Uses the machine's own Python and torch, and installs nothing: a GPU node may have no network.
 gpu:
@@ -66,3 +93,12 @@ endef
 .venv/dev-installed: settings.ini setup.py constraints.txt | .venv/bin/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/base-installed
+
+# On Linux pip's torch brings several GB of CUDA, so take conda-forge's CPU build where micromamba can fetch it.
+$(LOWEST)/installed: settings.ini setup.py
+	test -x $(LOWEST)/bin/python || if command -v micromamba > /dev/null; \
+	then micromamba create --quiet --yes --prefix "$(CURDIR)/$(LOWEST)" --override-channels --channel conda-forge \
+		python=3.11 pip 'pytorch=$(OLD_TORCH).*=cpu_generic*'; \
+	else $(PYTHON) -m venv $(LOWEST); fi
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile --editable . $(FLOORS:%='%') pytest hypothesis sentence-transformers
+	touch $@
