@@ -17,7 +17,7 @@ demo: .venv/base-installed
 	.venv/bin/eara demo
 
 lab: .venv/dev-installed
-	PATH="$(BIN):$$PATH" .venv/bin/jupyter lab
+	PATH="$(BIN):$$PATH" .venv/bin/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root)
 
 test: sync lint
 	$(call run_notebooks,)

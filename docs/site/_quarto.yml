@@ -37,5 +37,6 @@ format:
     css: site.css
     filters: [links.lua]
     toc: true
+    toc-expand: 2
     tbl-colwidths: false
     grid: { sidebar-width: 280px, body-width: 1050px, margin-width: 200px }
