@@ -14,7 +14,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,9 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             _flush(file)
+            # safetensors writes for the owner alone, and a colleague who may read the folder needs all of it.
+            with suppress(OSError):
+                file.chmod(draft.stat().st_mode & 0o666)
         check_unused(path)
         if target.exists():
             target.rmdir()  # empty; Windows will not rename over it

@@ -84,7 +84,7 @@ def working_in(folder: PathLike, keep: bool = True) -> Iterator[Work]:
     folder = Path(folder)
     lock, work = _lock(folder), Work(folder)
     try:
-        for draft in folder.glob(".*.part"):
+        for draft in [*folder.glob(".*.part"), *folder.glob(".tmp*")]:  # the latter are safetensors' own
             _remove(draft)
         if not (folder / _RECORD).is_file():
             write_record(folder / _RECORD, "work", WORK_VERSION, {"facts": {}})

@@ -1,0 +1,230 @@
+"Kills, full disks and rival commands: what was there before still opens, and nothing half-written is taken for whole."
+
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mishaps import SEEDS, finish, kill, needs_fork, start
+
+from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
+from eara_nb.data._files import hash_files
+from eara_nb.data._work import working_in
+from eara_nb.entities._spans import Span
+from eara_nb.models import _resuming, _training
+from eara_nb.study._protocols import OutOfFold
+from eara_nb.study._runner import Study, plan, run_file, run_study
+from eara_nb.tools._cli import main
+
+pytestmark = needs_fork
+PAIRS = load_dataset("sample").head(12)
+NOTES = ["Aspirin for chest pain. No fever. Insulin was stopped. The left knee is swollen."]
+QUICK = {"epochs": 2, "batch_size": 3, "max_length": 512, "learning_rate": 1e-3}
+METHODS = [["--recipe", "default"], ["--recipe", "paper", "--set", "folds=2"], ["--method", "prompt"]]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    PAIRS.to_csv(home / "pairs.csv", index=False)
+    (home / "notes.txt").write_text(NOTES[0])
+    return home
+
+
+def training(home, toy, out, method=0):
+    settings = [word for name, value in QUICK.items() for word in ("--set", f"{name}={value}")]
+    corpus = ["--corpus", home / "notes.txt"] * (method < 2)
+    words = [
+        "train",
+        home / "pairs.csv",
+        "--backbone",
+        toy,
+        "--out",
+        out,
+        "--quiet",
+        *settings,
+        *METHODS[method],
+        *corpus,
+    ]
+    return list(map(str, words))
+
+
+@pytest.fixture(scope="module")
+def unbroken(home, toy):
+    "For each method, a model's folder and the seconds that it took."
+    folders = [home / f"model-{method}" for method in range(3)]
+    return [(out, finish(main, training(home, toy, out, method))) for method, out in enumerate(folders)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_killed_training_resumes_to_the_same_bytes(seed, home, toy, unbroken, tmp_path):
+    (expected, seconds), command = unbroken[seed % 3], training(home, toy, tmp_path / "model", seed % 3)
+    kill(seed, seconds, main, command)
+    if not (tmp_path / "model").exists():
+        finish(main, command)
+        assert not (tmp_path / "model.unfinished").exists()
+    assert hash_files(tmp_path / "model") == hash_files(expected)
+
+
+def save_again_and_again(source, folder):
+    model = load_model(source)
+    for number in range(1000):
+        model.save(folder / str(number))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_killed_saving_leaves_whole_models_or_none(seed, unbroken, tmp_path):
+    source = shutil.copytree(unbroken[1][0], tmp_path / "earlier")
+    kill(seed, 1.0, save_again_and_again, source, tmp_path)
+    for folder in tmp_path.glob("[!.]*"):
+        assert hash_files(folder) == hash_files(unbroken[1][0])
+
+
+def study(toy):
+    model = SimilarityModel(NOTES, backbone=toy, recipe="paper", settings=QUICK | {"folds": 1}, verbose=False)
+    return Study("kills", {"sample": OutOfFold(load_dataset("sample").head(18), 3)}, {"model": model})
+
+
+def run(toy, folder):
+    run_study(study(toy), folder, verbose=False)
+
+
+def predictions(folder):
+    return {file.name: json.loads(file.read_text())["test"] for file in folder.glob("runs/*.json")}
+
+
+@pytest.fixture(scope="module")
+def unbroken_study(home, toy):
+    seconds = finish(run, toy, home / "study")
+    return predictions(home / "study"), seconds
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_killed_study_resumes_to_the_same_predictions(seed, toy, unbroken_study, tmp_path):
+    expected, seconds = unbroken_study
+    kill(seed, seconds, run, toy, tmp_path)
+    assert predictions(tmp_path).items() <= expected.items()
+    finish(run, toy, tmp_path)
+    assert predictions(tmp_path) == expected and len(expected) == 3
+
+
+def test_two_commands_share_a_study(toy, unbroken_study, tmp_path):
+    taken = run_file(tmp_path, plan(study(toy))[0])
+    with working_in(f"{taken}.unfinished"):
+        rivals = [start(run, toy, tmp_path) for _ in range(2)]
+        assert [(each.join(), each.exitcode)[1] for each in rivals] == [0, 0]
+    assert predictions(tmp_path) == {name: test for name, test in unbroken_study[0].items() if name != taken.name}
+
+
+def test_of_two_trainings_into_one_folder_one_wins(home, toy, unbroken, tmp_path):
+    rivals = [start(main, training(home, toy, tmp_path / "model")) for _ in range(2)]
+    assert sorted((each.join(), each.exitcode)[1] for each in rivals) == [0, 1]
+    assert hash_files(tmp_path / "model") == hash_files(unbroken[0][0])
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    "Counts the training steps, each of which is checkpointed, and cuts the power when `left` reaches zero."
+    counter, step = {"taken": 0, "left": -1}, _training._step
+
+    def counted(*args):
+        counter["left"] -= 1
+        if counter["left"] == -1:
+            raise KeyboardInterrupt
+        counter["taken"] += 1
+        step(*args)
+
+    monkeypatch.setattr(_training, "_step", counted)
+    monkeypatch.setattr(_resuming, "EVERY", 0)
+    monkeypatch.setattr(_resuming, "PATIENCE", 0)
+    return counter
+
+
+def first_word(text):
+    return [Span(0, text.index(" "), "disease")]
+
+
+def test_another_fit_is_never_resumed_over(toys, steps, tmp_path):
+    def fit(pairs=PAIRS, validation=None, **changes):
+        arguments = {"corpus": NOTES, "backbone": toys["bert"], "tagger": first_word, "verbose": False}
+        model = SimilarityModel(**arguments | {"recipe": "paper", "settings": QUICK | {"folds": 1}} | changes)
+        return model.fit(pairs, validation=validation, checkpoints=tmp_path)
+
+    steps["left"] = 3
+    with pytest.raises(KeyboardInterrupt):
+        fit()
+    before = hash_files(tmp_path)["network-1.safetensors"]
+    for what, changes in [
+        ("data", {"pairs": PAIRS.assign(label=5 - PAIRS["label"])}),
+        ("data", {"validation": PAIRS.head(4)}),
+        ("settings", {"seed": 1}),
+        ("settings", {"settings": QUICK | {"folds": 1, "epochs": 3}}),
+        ("backbone", {"backbone": toys["distilbert"]}),
+        ("word lists", {"alignment": False}),
+        ("tags or paraphrases", {"tagger": lambda text: []}),
+        ("retrieved sentences", {"corpus": ["A rash. A cough."]}),
+    ]:
+        with pytest.raises(InputError, match=f"differs in its {what}. "):
+            fit(**changes)
+    assert hash_files(tmp_path)["network-1.safetensors"] == before
+    fit()
+    assert steps["taken"] == 8
+    assert not any(text.encode() in file.read_bytes() for file in tmp_path.iterdir() for text in PAIRS["sentence1"])
+
+
+def test_cross_validation_and_few_shot_take_no_step_twice(toy, steps, tmp_path):
+    pairs, model = (
+        load_dataset("sample").head(20),
+        PromptModel(backbone=toy, settings=QUICK | {"folds": 1}, verbose=False),
+    )
+    for job in (
+        lambda folder: cross_validate(model, pairs, folds=2, checkpoints=folder),
+        lambda folder: few_shot(model, pairs, k=8, seeds=1, checkpoints=folder),
+    ):
+        steps["taken"] = 0
+        expected, total = job(None).record, steps["taken"]
+        steps["left"] = total - 2
+        with pytest.raises(KeyboardInterrupt):
+            job(tmp_path)
+        assert job(tmp_path).record == expected and steps["taken"] == 2 * total
+
+
+def with_no_room(command):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (700_000, 700_000))  # room for a checkpoint, and not for the word lists
+    return main(command)
+
+
+def test_a_save_that_fails_costs_no_training(home, toy, unbroken, steps, tmp_path):
+    command = training(home, toy, tmp_path / "model")
+    (process := start(with_no_room, command)).join()
+    assert process.exitcode == 1 and [path.name for path in tmp_path.iterdir()] == ["model.unfinished"]
+    assert main(command) == 0 and steps["taken"] == 0
+    assert np.allclose(*(load_model(each).predict(PAIRS) for each in (tmp_path / "model", unbroken[0][0])), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_disk_that_is_really_full(home, toy, unbroken, tmp_path):
+    "A small disk in memory, which only these commands can see, holds an earlier model and almost nothing more."
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = 'mount -t tmpfs -o size=8m disk "$0"'
+    if not shutil.which("unshare") or subprocess.run([*private, mount, tmp_path], capture_output=True).returncode:
+        pytest.skip("needs unshare, to mount a small disk")
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    script = f"""{mount} && earlier=$1 && shift && cp -r "$earlier" "$0/earlier"
+        head -c 30000 /dev/zero > "$0/room"; cat /dev/zero > "$0/filler"; rm "$0/room"
+        "$@"; echo "first: $?"; ls "$0"; rm "$0/filler"; "$@" && cp -r "$0" "$0-after" """
+    command = [Path(sys.executable).with_name("eara"), *training(home, toy, disk / "model")]
+    done = subprocess.run(
+        [*private, script, disk, unbroken[0][0], *command], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.split()[:4] == ["first:", "1", "earlier", "filler"] and "model" not in done.stdout.split()[:5]
+    assert "No space left on device. Make room" in done.stderr and "Traceback" not in done.stderr
+    assert hash_files(tmp_path / "disk-after/earlier") == hash_files(unbroken[0][0])
+    assert load_model(tmp_path / "disk-after/model").about_["data"]["rows"] == 12

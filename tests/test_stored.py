@@ -1,0 +1,76 @@
+"""What users have stored opens in every later version, or says plainly why not.
+
+The folders in `stored/` were written by the format version in their names, from toy checkpoints and our invented
+sample. Never remake one: when a format changes, add a folder for the new version.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from eara_nb import InputError, SimilarityModel, load_dataset, load_model
+from eara_nb.data._files import read_record
+from eara_nb.models._storage import MODEL_VERSION
+from eara_nb.study._runs import RUN_VERSION
+from eara_nb.study._summaries import SUMMARY_VERSION, load_summary
+
+STORED = Path(__file__).parent / "stored"
+ANSWERS = json.loads((STORED / "answers.json").read_text())
+PAIRS = [tuple(pair) for pair in ANSWERS.pop("pairs")]
+
+
+def test_every_version_has_its_fixtures():
+    kinds = ("twin", "cross", "classes", "scores")
+    assert set(ANSWERS) == {f"model-{version + 1}-{kind}" for version in range(MODEL_VERSION) for kind in kinds}
+    assert len(list(STORED.glob("study-*"))) >= max(RUN_VERSION, SUMMARY_VERSION)
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_stored_model_gives_the_answers_that_it_gave(name, tmp_path):
+    load_model(STORED / name).save(tmp_path)
+    for model in (load_model(STORED / name), load_model(tmp_path)):
+        for method, expected in ANSWERS[name].items():
+            assert np.allclose(getattr(model, method)(PAIRS), expected, atol=1e-4)
+
+
+def test_a_stored_study_opens():
+    summary = load_summary("tiny", STORED / "study-1")
+    (key,) = summary.cell("sample", "model")["runs"]
+    run = read_record(STORED / f"study-1/runs/{key}.json", "run", RUN_VERSION)["test"]
+    gold = load_dataset("sample").set_index("id").loc[run["id"], "label"]
+    stored = summary.cell("sample", "model")["metrics"]["mae"]["value"]
+    assert stored == pytest.approx(abs(gold - run["prediction"]).mean(), abs=1e-4)
+    assert summary.differences("pearson")["pearson"].str.startswith("-0.010").all()
+
+
+@pytest.mark.parametrize("name", ["model-1-twin", "model-1-classes"])
+@pytest.mark.parametrize("harm", ["cut", "flip", "remove"])
+def test_every_damaged_file_is_named(name, harm, tmp_path):
+    folder = shutil.copytree(STORED / name, tmp_path / "model")
+    for file in sorted(set(folder.iterdir()) - {folder / "README.md"}):
+        whole = file.read_bytes()
+        file.write_bytes(whole[: len(whole) // 2] if harm == "cut" else bytes([whole[0] ^ 1]) + whole[1:])
+        if harm == "remove":
+            file.unlink()
+        with pytest.raises(InputError, match=rf"{file.name} is (damaged.*(Restore|Copy)|missing)"):
+            load_model(folder)
+        file.write_bytes(whole)
+    (folder / "README.md").write_text("The card is the user's to edit.")
+    assert len(load_model(folder).predict(PAIRS)) == 3
+
+
+def test_a_newer_model_asks_for_an_upgrade(tmp_path):
+    record = shutil.copytree(STORED / "model-1-cross", tmp_path / "model") / "model.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": MODEL_VERSION + 1}))
+    with pytest.raises(InputError, match="Upgrade eara_nb"):
+        load_model(record.parent)
+
+
+def test_no_network_says_what_to_do(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(InputError, match="Check the name and the network, or give a local folder"):
+        SimilarityModel(backbone="eara-tests/never-cached").fit(load_dataset("sample"))
