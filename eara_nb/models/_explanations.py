@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Link', 'Explanation', 'explain']
 
-# %% ../../nbs/547_explanations.ipynb #7b4e045a
+# %% ../../nbs/547_explanations.ipynb #23403de2
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
@@ -25,11 +26,10 @@ def _number(value: float, scale: tuple[float, float]) -> str:
 
 
 def _answer(found: Findings) -> tuple[str, str, str]:
-    "The prediction, what it is out of, and how sure it is."
+    "The prediction, its scale or probability, and its interval."
     labels = found.about["labels"]
     if found.interval is None:
-        chance, count = max(found.chances or ()), len(labels["classes"])
-        return str(found.prediction), f"of {count} classes", f"probability {chance:.0%}"
+        return str(found.prediction), f"with probability {max(found.chances or ()):.0%}", ""
     scale = labels["scale"]
     sureness = "90% interval: {} to {}".format(*(_number(end, scale) for end in found.interval))
     if labels.get("uncalibrated"):
@@ -54,8 +54,8 @@ What is <del>struck out</del> never reached it.</p>{% endif %}
 <div class="sentence"><b class="note">{{ loop.index }}</b> <bdi>
 {%- for part in reading.stretches %}
 {% if part.cut %}<del>{% endif %}
-{% if part.type %}<mark class="{{ part.type }}">{{ part.text }}<small> {{ part.type }}</small></mark>
-{%- elif part.added %}<ins>{{ part.text }}</ins>
+{% if part.type %}<mark class="{{ part.type }}">{{ part.text }}<small>&nbsp;{{ part.type }}</small></mark>
+{%- elif part.added %} <ins>{{ part.text.lstrip() }}</ins>
 {%- else %}{{ part.text }}{% endif %}
 {% if part.cut %}</del>{% endif %}
 {% endfor %}</bdi></div>
@@ -68,15 +68,25 @@ What is <del>struck out</del> never reached it.</p>{% endif %}
 </p>
 """
 
-# %% ../../nbs/547_explanations.ipynb #f12e9b24
-def _ties(found: Findings) -> list[tuple[int, int, float]]:
-    "The numbers of each word and its best partner, and their strength. A mutual choice counts once."
-    first, second = found.pairing.words
-    ties = {(i, word.partner): word.strength for i, word in enumerate(first) if word.partner is not None}
-    ties |= {(word.partner, j): word.strength for j, word in enumerate(second) if word.partner is not None}
-    return sorted(((i, j, strength) for (i, j), strength in ties.items()), key=lambda tie: -tie[2])
+# %% ../../nbs/547_explanations.ipynb #e294736f
+class _Tie(NamedTuple):
+    first: int
+    second: int
+    strength: float
+    weight: float  # of the word or words that chose it
 
 
+def _ties(found: Findings) -> list[_Tie]:
+    "Each word and its best partner, by number, strongest first. A mutual choice counts once."
+    ties: dict[tuple[int, int], _Tie] = {}
+    for side, words in enumerate(found.pairing.words):
+        for number, word in enumerate(words):
+            if word.partner is not None:
+                ends = (word.partner, number) if side else (number, word.partner)
+                ties[ends] = _Tie(*ends, word.strength, word.weight + (ties[ends].weight if ends in ties else 0))
+    return sorted(ties.values(), key=lambda tie: -tie.strength)
+
+# %% ../../nbs/547_explanations.ipynb #96797f29
 _WORDS = """
 {% macro column(words) %}<ol>{% for word in words %}
 <li><span class="note">{{ "%.2f" % word.strength }}</span> <bdi title="{{ word.text }}">{{ word.text }}</bdi>
@@ -86,10 +96,11 @@ _WORDS = """
 <div class="words">{{ column(first) }}
 <div><svg viewBox="0 0 100 {{ [first | length, second | length] | max * 10 }}" preserveAspectRatio="none" role="img"
  aria-label="A line from each word to its best partner">
-{% for i, j, strength in ties | reverse %}
+{% for i, j, strength, weight in ties | reverse %}
 {% set size, a, b = strength / (ties[0][2] or 1 if found.attention else 1), 10 * i + 5, 10 * j + 5 %}
+{% set fade = 1 if found.attention or weight > heaviest / 8 else 0.25 %}
 <path d="M0 {{ a }}C50 {{ a }} 50 {{ b }} 100 {{ b }}" stroke-width="{{ '%.1f' % (0.7 + 3 * size ** 3) }}"
- opacity="{{ '%.2f' % (0.35 + 0.6 * size ** 2) }}"{% if size < 0.5 %} stroke-dasharray="3 4"{% endif %}>
+ opacity="{{ '%.2f' % (fade * (0.45 + 0.5 * size ** 2)) }}"{% if size < 0.5 %} stroke-dasharray="3 4"{% endif %}>
 <title>{{ first[i].text }} – {{ second[j].text }}</title></path>
 {% endfor %}</svg></div>{{ column(second) }}</div>
 """
@@ -175,6 +186,38 @@ _STYLE += """
 .eara .words li svg { flex: none; width: 1.5em; height: 6px; }
 """ + "".join(f".eara .{kind} {{ --hue: {hue}; }}\n" for kind, hue in _HUES.items())
 
+# %% ../../nbs/547_explanations.ipynb #0161fa54
+def _plain(parts: list[Stretch]) -> str:
+    line = ""
+    for cut, run in groupby(parts, lambda part: part.cut):
+        text = "".join(
+            f"[{p.text}: {p.type}]" if p.type else f" +{p.text.lstrip()}" if p.added else p.text for p in run
+        )
+        line += f"~~{text}~~" if cut else text
+    return line
+
+
+def _notable(found: Findings) -> list[str]:
+    "The few ties that count most, among words that differ."
+    first, second = found.pairing.words
+    ties = _ties(found) if found.attention else sorted(_ties(found), key=lambda tie: -tie.weight * tie.strength**2)
+    named = [(first[tie.first].text, second[tie.second].text, tie.strength) for tie in ties]
+    return [f"{a} - {b} {strength:.2f}" for a, b, strength in named if a.lower() != b.lower()][:4]
+
+# %% ../../nbs/547_explanations.ipynb #9f2395ec
+def _as_text(found: Findings, probabilities: dict[Any, float] | None) -> str:
+    lines = ["{} {}; {}".format(*_answer(found)).removesuffix("; ")]
+    lines += [f"{i}: {_plain(each.stretches)}" for i, each in enumerate(found.readings, 1)]
+    if found.cut_to:
+        lines.append(f"Cut to {found.cut_to} tokens: ~~this~~ was not read.")
+    if probabilities:
+        lines.append("Probabilities: " + ", ".join(f"{name} {chance:.2f}" for name, chance in probabilities.items()))
+    if shown := _notable(found):
+        heading = "Most attention (no proof of a reason)" if found.attention else "Chief matches"
+        lines.append(f"{heading}, equal words aside: {', '.join(shown)}")
+    lines += [f"Clash of {kind}: {detail}" for kind, detail in found.pairing.clashes]
+    return "\n".join(visible(" ".join(line.split())) for line in lines)
+
 # %% ../../nbs/547_explanations.ipynb #67f7a945
 class Link(NamedTuple):
     "A word of each sentence, and how strongly they match, or attend to each other."
@@ -182,25 +225,6 @@ class Link(NamedTuple):
     word1: str
     word2: str
     strength: float
-
-
-def _plain(part: Stretch) -> str:
-    text = f"[{part.text}: {part.type}]" if part.type else f" +{part.text.lstrip()}" if part.added else part.text
-    return f"~~{text}~~" if part.cut else text
-
-
-def _as_text(found: Findings, links: list[Link], probabilities: dict[Any, float] | None) -> str:
-    lines = ["{} {}; {}".format(*_answer(found))]
-    lines += [f"{i}: {''.join(map(_plain, each.stretches))}" for i, each in enumerate(found.readings, 1)]
-    if found.cut_to:
-        lines.append(f"Cut to {found.cut_to} tokens: ~~this~~ was not read.")
-    if probabilities:
-        lines.append("Probabilities: " + ", ".join(f"{name} {chance:.2f}" for name, chance in probabilities.items()))
-    if shown := [f"{a} - {b} {strength:.2f}" for a, b, strength in links if a.lower() != b.lower()][:5]:
-        heading = "Most attention (no proof of a reason)" if found.attention else "Best matches"
-        lines.append(f"{heading}, equal words aside: {', '.join(shown)}")
-    lines += [f"Clash of {kind}: {detail}" for kind, detail in found.pairing.clashes]
-    return "\n".join(visible(" ".join(line.split())) for line in lines)
 
 # %% ../../nbs/547_explanations.ipynb #0cb38456
 class Explanation:
@@ -219,7 +243,7 @@ class Explanation:
         self.probabilities = dict(zip(names, found.chances, strict=True)) if found.chances else None
         self.entities: list[list[Span]] = [list(reading.entities) for reading in found.readings]
         self.paraphrases: list[list[Insertion]] = [list(reading.paraphrases) for reading in found.readings]
-        self.links = [Link(first[i].text, second[j].text, strength) for i, j, strength in _ties(found)]
+        self.links = [Link(first[i].text, second[j].text, strength) for i, j, strength, _ in _ties(found)]
         self.clashes = list(dict.fromkeys(kind for kind, _ in found.pairing.clashes))
         self.truncated = found.cut_to is not None
 
@@ -236,7 +260,7 @@ class Explanation:
         return fragment(_body(self._found, self.probabilities), _STYLE)
 
     def __repr__(self) -> str:
-        return _as_text(self._found, self.links, self.probabilities)
+        return _as_text(self._found, self.probabilities)
 
 # %% ../../nbs/547_explanations.ipynb #157a65da
 def _body(found: Findings, probabilities: dict[Any, float] | None) -> Markup:

@@ -87,30 +87,50 @@ class Partnered(NamedTuple):
     strength: float
 
 
-def _partnered(pieces: Pieces, owners: Sequence[int], weights: Tensor, grid: Tensor) -> list[Partnered]:
-    "`owners` has each piece's word, from 1, or 0 for none. `grid` has a row for each word."
+def _partnered(
+    pieces: Pieces, owners: Sequence[int], weights: Tensor, grid: Tensor, nudge: Tensor | float = 0.0
+) -> list[Partnered]:
+    "`owners` has each piece's word, from 1, or 0 for none. `grid` has a row for each word; `nudge` settles draws."
     spans: dict[int, tuple[int, int]] = {}
     for (start, end), owner in zip(pieces.offsets, owners, strict=True):
         if owner:
             spans[owner] = spans.get(owner, (start, end))[0], end
-    words = []
-    for (start, end), weight, ties in zip(spans.values(), weights.tolist(), grid.tolist(), strict=True):
-        best = int(np.argmax(ties)) if ties else None
+    words, choices = [], (grid + nudge).tolist()
+    for (start, end), weight, ties, choice in zip(
+        spans.values(), weights.tolist(), grid.tolist(), choices, strict=True
+    ):
+        best = int(np.argmax(choice)) if ties else None
         words.append(Partnered(pieces.text[start:end].strip(), weight, best, max(ties, default=0.0)))
     return words
 
-# %% ../../nbs/545_findings.ipynb #8259a05e
-_UNITS = {"mass": "g", "volume": "L", "length": "m", "time": "days", "rate": "a day", "amount": "mmol"}
-_UNITS |= {"units": "units", "percent": "%", "pressure": "mmHg", "celsius": "°C", "fahrenheit": "°F"}
+# %% ../../nbs/545_findings.ipynb #e1ed88ed
+_UNITS: dict[str, dict[str, float]] = {  # each slot's units, smallest first
+    "mass": {"mcg": 1e-6, "mg": 1e-3, "g": 1, "kg": 1e3},
+    "volume": {"mL": 1e-3, "L": 1},
+    "length": {"mm": 1e-3, "cm": 0.01, "m": 1},
+    "time": {"min": 1 / 1440, "h": 1 / 24, "d": 1},
+    "rate": {"a week": 1 / 7, "a day": 1},
+}
+_UNITS |= {
+    slot: {unit: 1} for slot, unit in (("amount", "mmol"), ("percent", "%"), ("pressure", "mmHg"), ("plain", ""))
+}
+
+
+def _quantity(value: float, slot: str) -> str:
+    units = _UNITS.get(slot, {slot: 1})
+    unit = [*units][max(sum(0.99 * size <= value for size in units.values()) - 1, 0)]
+    number = value / units[unit]
+    whole = abs(number - round(number)) < 0.03 * number and slot == "rate"  # a rate is kept to two digits
+    return f"{round(number) if whole else float(f'{number:.3g}'):g} {unit}".strip()
 
 
 def _values(slot: tuple[str, str], values: set[object]) -> str:
     kind, name = slot
     if kind == "quantity":
-        return f"{', '.join(f'{n:g}' for n in sorted(float(str(value)) for value in values))} {_UNITS.get(name, '')}"
+        return ", ".join(_quantity(number, name) for number in sorted(float(str(value)) for value in values))
     return ", ".join(sorted(str(value).removeprefix(DRUG) for value in values))
 
-
+# %% ../../nbs/545_findings.ipynb #3f81e427
 def clash_details(a: Facts, b: Facts) -> Iterator[tuple[str, str]]:
     "The kind of each clash, and what differs, in words."
     for slot in sorted(a.keys() & b.keys(), key=lambda slot: (CLASHES.index(slot[0]), slot[1])):
@@ -123,7 +143,7 @@ def clash_details(a: Facts, b: Facts) -> Iterator[tuple[str, str]]:
         elif name.startswith("unit of"):
             yield kind, f"the {name} differs"
         else:
-            yield kind, f"{_values(slot, a[slot] - b[slot]).strip()} against {_values(slot, b[slot] - a[slot]).strip()}"
+            yield kind, f"{_values(slot, a[slot] - b[slot])} against {_values(slot, b[slot] - a[slot])}"
 
 # %% ../../nbs/545_findings.ipynb #5abaa118
 class Pairing(NamedTuple):
@@ -141,11 +161,13 @@ def by_matching(twin: TwinScorer, pair: Pair) -> Pairing:
     read = [read_sentence(pieces, twin.wordbook, twin.frame, twin.max_length) for pieces in pair]
     encoded = encode(twin.encoder, [sentence.row for sentence in read])
     a, b = (sides_of(encoded, [sentence], [start]) for sentence, start in zip(read, encoded.starts, strict=True))
-    grid = grids(a, b, twin.concepts)[0, 0, : len(read[0].keys), : len(read[1].keys)]
     words = []
-    for pieces, sentence, kept, side, ties in zip(pair, read, trace(twin, pair), (a, b), (grid, grid.T), strict=True):
-        owners = [sentence.owners[kept.get(i, 0)] for i in range(len(pieces.ids))]
-        words.append(_partnered(pieces, owners, side.shares[0, : len(ties)], ties))
+    for i, (kept, own, other) in enumerate(zip(trace(twin, pair), (a, b), (b, a), strict=True)):
+        owners = [read[i].owners[kept.get(piece, 0)] for piece in range(len(pair[i].ids))]
+        rows, columns = len(read[i].keys), len(read[1 - i].keys)
+        # Every word of a concept's name matches every other in full. Of those, show the one that is nearest anyway.
+        grid, plain = (grids(own, other, concepts)[0, 0, :rows, :columns] for concepts in (twin.concepts, False))
+        words.append(_partnered(pair[i], owners, own.shares[0, :rows], grid, 1e-5 * plain))
     flags = twin.tensor([clashes(read[0].facts, read[1].facts)]) * twin.clashes
     features = torch.cat([compare(a, b, each, twin.concepts) for each in (flags, 0 * flags)])
     measures = dict(zip(("cosine", "meaning match", "spelling match"), features[0, :3].tolist(), strict=True))

@@ -32,6 +32,7 @@ STYLE = """
 .eara.eara :is(th, td) { padding: .35em .8em .35em 0; text-align: left; vertical-align: top;
   border-bottom: 1px solid var(--line); overflow-wrap: break-word; }
 .eara th { font-weight: 600; }
+.eara td bdi { overflow-wrap: anywhere; }
 .eara svg { overflow: visible; fill: currentColor; }
 .eara svg.gauge { display: block; width: 100%; min-width: 4em; height: 14px; }
 .eara .track { fill: #8883; }
@@ -79,8 +80,8 @@ def fragment(body: Markup, style: str = "") -> str:
 
 # %% ../../nbs/546_pages.ipynb #310c8a3b
 _PAPER = """
-:root { color-scheme: light dark; }
-body { margin: 0; padding: 1.5rem; }
+:root { color-scheme: light dark; background: Canvas; }
+body { margin: 0; padding: min(1.5rem, 3vw); }
 body > .eara { margin: auto; }
 @media print { body { print-color-adjust: exact; } }
 """
