@@ -31,7 +31,7 @@ test-full: sync lint
 # The tests that lean most on torch and transformers, on the oldest releases that settings.ini admits.
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/python -m pip list 2> /dev/null | grep -E '^(torch|transformers) '
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest tests/test_checkpoints.py tests/test_install.py
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest tests/test_checkpoints.py tests/test_install.py tests/test_export.py
 
 # Export a copy from nothing, so that stale and orphaned modules both show, and your files are not touched.
 sync: .venv/dev-installed

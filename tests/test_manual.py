@@ -31,11 +31,11 @@ from eara_nb.tools._cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SKIPPED = re.compile(r"# skipped in tests: \S")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+SLOW = {"commands.md", "scale.md", "studies.md"}  # each trains dozens of networks, or starts a cluster
 
-SCORED = load_dataset("sample", "train").head(36)[["id", "sentence1", "sentence2", "label"]]
+SCORED = load_dataset("sample", "train").head(46)[["id", "sentence1", "sentence2", "label"]]
 SCORED["patient"] = [f"p{row // 2}" for row in range(len(SCORED))]
-PAIRS, TEST = SCORED.head(24), SCORED.tail(12)
+PAIRS, TEST = SCORED.head(34), SCORED.tail(12)
 CLASSED = load_dataset("sample-nli", "train").head(40)[["sentence1", "sentence2", "label"]]
 CLAIMS = CLASSED.assign(label=CLASSED["label"].map({"entailment": "agrees", "contradiction": "disagrees"})).dropna()
 NOTES = pd.read_csv(bundled("sample/notes.csv")).head(6).assign(patient=["p0", "p1"] * 3)
@@ -76,6 +76,7 @@ FURNITURE = {
     "new.csv": table(TEST.drop(columns="label")),
     "export.csv": table(PAIRS.set_axis(["id", "Original", "Rewritten", "Grade", "patient"], axis=1)),
     "claims.csv": table(CLAIMS),
+    "claims.txt": lambda path, toys: path.write_text("\n".join(TEST["sentence1"]), encoding="utf-8"),
     "graded.xlsx": workbook,
     "notes.csv": table(NOTES),
     "notes/": texts,
@@ -174,10 +175,24 @@ def hub(tmp_path_factory, toys):
 
 @pytest.mark.usefixtures("hub")
 @pytest.mark.filterwarnings("ignore::UserWarning")  # toys spell words out, so their pairs are often cut short
-@pytest.mark.parametrize("page", [page for page in PAGES if any(examples_of(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in SLOW else [])
+        for page in PAGES
+        if any(examples_of(page))
+    ],
+)
 def test_examples_run(page, toys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, toys)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name in SLOW], ids=lambda page: page.name)
+def test_the_slow_pages_commands_parse(page):
+    for line in (example.text for example in examples_of(page) if not example.is_python):
+        for arguments, _ in commands_of(line):
+            build_parser().parse_args(arguments)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +212,7 @@ def test_a_wrong_example_is_caught(language, text, error, tmp_path, monkeypatch)
         run_page(page, None)
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_in_prose_name_real_flags(page, capsys):
     for code in inlines_of(page, "code_inline"):
         if command := re.match(r"eara ([a-z]+)", code.content):
