@@ -19,7 +19,8 @@ from typing import Any
 from ..data._corpora import Only, read_corpus
 from ..data._files import InputError, PathLike, file_hash, read_record, value_hash
 from ..data._text import is_stdin
-from ..encoder._backbones import load_backbone, locate
+from ..encoder._backbones import load_backbone
+from ..encoder._checkpoints import locate
 from ..encoder._embeddings import SENTENCE_MODEL, Pooling, embed
 from ._cluster import connected
 from ._search import Vectors, nearest, nearest_in_shards

@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ._opening import count
+
 if TYPE_CHECKING:
     from eara_nb.study._runner import Study
 
@@ -23,12 +25,6 @@ def _filter(text: str) -> tuple[str, Any]:
     if axis not in ("set", "backbone", "arm", "seed") or not value or (axis == "seed" and not value.isdecimal()):
         raise ArgumentTypeError("write set=NAME, backbone=NAME, arm=NAME or seed=N")
     return axis, int(value) if axis == "seed" else value
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError("give a whole number from 1")
-    return int(text)
 
 # %% ../../nbs/760_reproduce.ipynb #0249f7a8
 def add_reproduce_arguments(parser: ArgumentParser) -> None:
@@ -44,7 +40,7 @@ def add_reproduce_arguments(parser: ArgumentParser) -> None:
     add("--out", metavar="DIR", help="the folder of runs, to begin or go on with; by default results/SIZE")
     add("--estimate", action="store_true", help="count the runs that are left and their hours, and run nothing")
     add("--redraw", action="store_true", help="only draw DIR's tables and figures, which needs no data")
-    add("--gflops", metavar="N", type=_count, help="the machine's rate, for the estimate; by default 75 a thread")
+    add("--gflops", metavar="N", type=count, help="the machine's rate, for the estimate; by default 75 a thread")
     add(
         "--only",
         metavar="AXIS=VALUE",
@@ -53,7 +49,9 @@ def add_reproduce_arguments(parser: ArgumentParser) -> None:
         default=[],
         help="keep to this set, backbone, arm or seed",
     )
-    add("--workers", metavar="N", type=_count, default=1, help="processes to run at once")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--workers", metavar="N", type=count, default=1, help="processes to run at once")
+    where("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, which will see the text")
     add("--device", help="cpu or cuda; by default a GPU if there is one")
     add("--quiet", action="store_true", help="show no progress")
     add = parser.add_argument_group("in place of the study's own").add_argument
@@ -83,7 +81,7 @@ def _studies(args: Namespace) -> list["Study"]:
     everything = args.names == ["all"]
     if everything and args.data:
         raise InputError("One file cannot stand for every set. With --data, name the studies.")
-    verbose = not args.quiet and args.workers == 1
+    verbose = not args.quiet and args.workers == 1 and not args.scheduler
     options, studies = (
         Options(
             args.size,
@@ -110,12 +108,18 @@ def _studies(args: Namespace) -> list["Study"]:
 
 @contextmanager
 def _executor(args: Namespace) -> Iterator[Executor | None]:
-    "Worker processes that share torch's threads, or None to work in this one."
+    "A Dask cluster, worker processes that share torch's threads, or None to work in this one."
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
     import torch
 
+    from eara_nb.retrieval._cluster import connected
+
+    if args.scheduler:
+        with connected(args.scheduler) as client:
+            yield client.get_executor(pure=False)
+        return
     if args.workers == 1:
         yield None
         return
@@ -124,6 +128,17 @@ def _executor(args: Namespace) -> Iterator[Executor | None]:
         args.workers, get_context("spawn"), torch.set_num_threads, (threads,)
     ) as pool:  # torch is not safe to fork
         yield pool
+
+# %% ../../nbs/760_reproduce.ipynb #051288be
+def _with_full_paths(args: Namespace) -> Namespace:
+    from eara_nb.data._corpora import CORPORA
+
+    def full(name: str) -> str:
+        return str(Path(name).absolute()) if name and name not in CORPORA and Path(name).exists() else name
+
+    only = [(axis, full(value) if axis == "backbone" else value) for axis, value in args.only]
+    paths = {"backbone": list(map(full, args.backbone)), "corpus": full(args.corpus), "only": only}
+    return Namespace(**vars(args) | paths)
 
 # %% ../../nbs/760_reproduce.ipynb #c6857a75
 def _report(folder: Path, with_verdicts: bool) -> None:
@@ -178,6 +193,7 @@ def reproduce_command(args: Namespace) -> None:
         return _report(folder, with_verdicts=args.size != "quick")
     if not args.names:
         return print(*(f"{name:23}{entry.purpose}" for name, entry in CATALOGUE.items()), sep="\n")
+    args = _with_full_paths(args) if args.scheduler else args
     studies, gflops = _studies(args), args.gflops or 75 * torch.get_num_threads()
     only = {axis: [value for each, value in args.only if each == axis] for axis, _ in args.only}
     costs = estimate(studies, folder, gflops, only)
