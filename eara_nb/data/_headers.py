@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Row', 'NUMBER', 'name_key', 'usual_names', 'is_header', 'table_start']
 
-# %% ../../nbs/008_headers.ipynb #e39eb808
+# %% ../../nbs/008_headers.ipynb #5531fb69
 import re
 from collections.abc import Collection, Iterable, Sequence
 
 from ._files import InputError, PathLike
 
-# %% ../../nbs/008_headers.ipynb #0ec4f262
+# %% ../../nbs/008_headers.ipynb #1a99dfc6
 Row = tuple[int, list[str]]  # the line that a row starts on, and its cells
 NUMBER = re.compile(r"[+-]?([0-9]++\.?[0-9]*+|\.[0-9]++)([eE][+-]?[0-9]++)?")
 _USUAL_NAME = re.compile(
@@ -32,7 +32,7 @@ def usual_names(cells: Iterable[object], known: Collection[str] = ()) -> int:
     given = set(map(name_key, known)) - {""}
     return sum(key in given or bool(_USUAL_NAME.fullmatch(key)) for key in keys)
 
-# %% ../../nbs/008_headers.ipynb #e7add5ec
+# %% ../../nbs/008_headers.ipynb #d72335c1
 def _could_be_names(cells: list[str]) -> bool:
     cells = [cell.strip() for cell in cells]
     return not any(len(cell.split()) > 4 or cell.endswith((".", "?", "!")) or NUMBER.fullmatch(cell) for cell in cells)
@@ -47,7 +47,7 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
     comes_again = any(name and name == cell for row in below for name, cell in zip(first, row, strict=False))
     return _could_be_names(first) and not comes_again and 5 * sum(map(_could_be_names, below)) < len(below)
 
-# %% ../../nbs/008_headers.ipynb #a80af644
+# %% ../../nbs/008_headers.ipynb #99f5edb2
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 

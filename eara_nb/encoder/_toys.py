@@ -51,7 +51,7 @@ def _toy_tokenizer(family: str) -> Any:
         "distilbert": transformers.DistilBertTokenizer,
         "mpnet": transformers.MPNetTokenizer,
     }[family]
-    return kind(vocab={token: i for i, token in enumerate(tokens)})
+    return kind(vocab={token: i for i, token in enumerate(tokens)}, do_lower_case=True)
 
 # %% ../../nbs/112_toys.ipynb #626f84dd
 def toy_checkpoint(

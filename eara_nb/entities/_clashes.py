@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Fact', 'CLASHES', 'Facts', 'facts_of', 'clashes']
 
-# %% ../../nbs/244_clashes.ipynb #553396d1
+# %% ../../nbs/244_clashes.ipynb #1d058848
 import re
 from collections.abc import Iterator, Sequence
 
 from ._patterns import word_type
 from ._wordbook import DRUG, Word
 
-# %% ../../nbs/244_clashes.ipynb #74d244fb
+# %% ../../nbs/244_clashes.ipynb #49922e80
 Fact = tuple[str, str, object]
 _NUMERALS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
     seventeen eighteen nineteen"""
@@ -68,7 +68,7 @@ _UNIT = (
     + r")s?(?!\w)"
 )
 
-# %% ../../nbs/244_clashes.ipynb #b64c5038
+# %% ../../nbs/244_clashes.ipynb #f6a8e157
 def _in_digits(text: str) -> str:
     "Lower case, with number words and the usual Latin as digits."
     text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text.lower())
@@ -107,7 +107,7 @@ _REWRITES = [
     }.items()
 ]
 
-# %% ../../nbs/244_clashes.ipynb #f9f8c8e7
+# %% ../../nbs/244_clashes.ipynb #12e52c50
 _NUMBER = r"(?<![\w.])(\d{1,9}(?:\.\d{1,9})?|\.\d{1,9})"
 _RATE = re.compile(rf"(?:{_NUMBER}[ -]times[ -](?:a|per|every|each)|\b(?:every|each))(?: {_NUMBER})? ({_UNIT})")
 _QUANTITY = re.compile(rf"{_NUMBER}(?:[ -]?({_UNIT})((?: ?(?:/|per |an? )(?:{_UNIT})){{0,3}}))?")
@@ -131,7 +131,7 @@ def _quantities(text: str) -> Iterator[Fact]:
         if unit:
             yield "quantity", f"unit of {float(number):g}", (slot, size, *divisors)
 
-# %% ../../nbs/244_clashes.ipynb #dc7a1dd8
+# %% ../../nbs/244_clashes.ipynb #3d35ef10
 _CHOICES = {
     ("side", "side"): {
         "left": "left|lt|l[ul]e|l[ul][lq]",
@@ -194,7 +194,7 @@ def _choices(text: str) -> Iterator[Fact]:
     )
     yield "person", "whose", bool(_FAMILY.search(text.lower())) or any(kind == "person" for kind, _, _ in found)
 
-# %% ../../nbs/244_clashes.ipynb #74af0748
+# %% ../../nbs/244_clashes.ipynb #f262163b
 _DENIES = re.compile(
     r"\b(?:no|not(?! only)|never|none|neither|nor|nothing|without|w/o|cannot|den(?:y|ies|ied|ying)"
     r"|negative for|free (?:of|from)|absence of|lacks?"
@@ -216,7 +216,7 @@ def _denials(text: str) -> list[range]:
         range(max(stop for stop in stops if stop < hit.start()), hit.end()) for hit in _DENIED.finditer(text)
     ]
 
-# %% ../../nbs/244_clashes.ipynb #ca08cbe9
+# %% ../../nbs/244_clashes.ipynb #a8c3a9e7
 CLASHES = ("negation", "denied word", "quantity", "side", "person", "drug", "opposite")
 Facts = dict[tuple[str, str], set[object]]
 

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from ..data._files import InputError, PathLike, value_hash
+from ..data._files import InputError, PathLike
 from ..data._metrics import score_report
 from ..data._pairs import as_pairs, numeric_labels
 from ..encoder._backbones import Backbone, load_backbone
@@ -109,7 +109,7 @@ def _consult(
         build = partial(build_index, index, backbone.name, settings.pooling, device=model.device, verbose=model.verbose)
         index = once(build, "index", index, backbone.revision, settings.pooling)
     retrieved = reader.pairs(_retrieve(index, texts, settings.neighbours, exclude, model.device))
-    model.about_["corpus"] = {"sentences": len(index), "sha256": value_hash(index.sentences)}
+    model.about_["corpus"] = {"sentences": len(index), "sha256": index.sha256}
     model.about_["retriever"] = {name: getattr(index, name) for name in ("backbone", "revision", "pooling")}
     k = len(retrieved) // len(texts)
     return [retrieved[i * k : (i + 1) * k] for i in range(len(texts))]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SimilaritySettings', 'Lesson', 'Taught', 'fit_line', 'teach_cross', 'teach_twin']
 
-# %% ../../nbs/544_teaching.ipynb #5938d941
+# %% ../../nbs/544_teaching.ipynb #f0d01448
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -27,7 +27,7 @@ from ._ridge import Floats
 from ._training import seeded, train
 from ._twin import TwinScorer, features_of
 
-# %% ../../nbs/544_teaching.ipynb #5ec1116a
+# %% ../../nbs/544_teaching.ipynb #1e8f1fc5
 @dataclass(frozen=True)
 class SimilaritySettings(Settings):
     "The settings of `SimilarityModel`. The defaults are the paper's."
@@ -41,7 +41,7 @@ class SimilaritySettings(Settings):
     clashes: bool = True  # the twin minds a clash of dose, side, negation and the like
     retrieved_weight: NonNegativeFloat = 1.0  # in the twin's loss, of the retrieved pairs
 
-# %% ../../nbs/544_teaching.ipynb #8816bc54
+# %% ../../nbs/544_teaching.ipynb #e8a441ab
 class Lesson(NamedTuple):
     "What the networks of one fit have in common. Validation pairs follow the training pairs in `texts` and `labels`."
 
@@ -78,7 +78,7 @@ class Taught(NamedTuple):
     unseen: list[int]
     held_out: Floats
 
-# %% ../../nbs/544_teaching.ipynb #f2afddb1
+# %% ../../nbs/544_teaching.ipynb #288510de
 def fit_line(outputs: Floats, labels: Floats) -> tuple[float, float]:
     "The slope and intercept from outputs to labels. A network that learned nothing is shifted, never turned round."
     slope = float(np.polyfit(outputs, labels, 1)[0]) if (correlation(labels, outputs) or 0) > 0 else 1.0
@@ -122,7 +122,7 @@ def teach_cross(make: Callable[[], CrossScorer], backbone: Backbone, lesson: Les
     (slope, intercept), unseen = fit_line(outputs, lesson.labels), [row for _, held in parts for row in held]
     return Taught(scorers, history, (slope, intercept), unseen, slope * outputs[unseen] + intercept)
 
-# %% ../../nbs/544_teaching.ipynb #f05ab217
+# %% ../../nbs/544_teaching.ipynb #4e890716
 def _tune_twin(
     twin: TwinScorer, lesson: Lesson, rows: list[int], held: list[int], frozen: Floats, targets: Floats, title: str
 ) -> list[dict[str, Any]]:
@@ -134,7 +134,7 @@ def _tune_twin(
         for own, near in zip(pair, found, strict=True)
     ]
     extras = [extras[i] for i in torch.randperm(len(extras))[: len(rows) // 4 + 1]]
-    if extras:
+    if extras:  # the whole head labels the retrieved pairs; the narrow one, below, is what the encoder is tuned under
         twin.fit_head(frozen[rows], targets[rows])
         taught = twin.score(twin.tensor(features_of(twin, extras)))
     twin.fit_head(frozen[rows], targets[rows], wide=False)

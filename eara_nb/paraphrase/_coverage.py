@@ -16,7 +16,8 @@ import numpy as np
 
 from ..data._downloads import fetch
 from ..data._files import PathLike, check_unused, file_hash, write_record
-from ..data._tables import open_text, read_table
+from ..data._tables import read_table
+from ..data._text import open_text
 from ..entities._obo import hpo_path
 from ..entities._sources import mesh_names
 from ._glossary import Glossary, Source, merge_sources

@@ -19,7 +19,7 @@ from numbers import Real
 from ..data._corpora import CORPORA, read_corpus
 from ..data._downloads import fetch
 from ..data._files import InputError, PathLike, file_hash, value_hash
-from ..data._tables import open_text
+from ..data._text import open_text
 from ..entities._obo import package_file
 
 # %% ../../nbs/404_rarity.ipynb #0ea86773

@@ -16,7 +16,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from ..data._files import InputError, PathLike, bundled
-from ..data._tables import open_text, read_table
+from ..data._tables import read_table
+from ..data._text import open_text
 from ..entities._obo import Term, descendants, read_obo
 from ._rarity import Rates, english_rates, words_of
 from ._terms import is_term, term_key

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..data._files import InputError, PathLike
-from ..data._tables import open_text
+from ..data._text import open_text
 from ._rarity import Rates
 from ._terms import is_term
 

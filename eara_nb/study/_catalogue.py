@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['GATED', 'MINILM', 'BERT', 'BIOBERT', 'BLUEBERT', 'EARA', 'NO_RETRIEVAL', 'NO_ALIGNMENT', 'NEITHER', 'PARTS',
-           'ONE_ORDER', 'MASKED', 'FINE_TUNING', 'SIZES', 'THRESHOLDS', 'CATALOGUE', 'Options', 'GatedError', 'Entry',
-           'build_study']
+           'SPELLING', 'ONE_ORDER', 'MASKED', 'FINE_TUNING', 'SIZES', 'THRESHOLDS', 'CATALOGUE', 'Options',
+           'GatedError', 'Entry', 'build_study']
 
 # %% ../../nbs/644_catalogue.ipynb #bc2f2365
 import os
@@ -99,6 +99,7 @@ PARTS = {
     "alignment": (EARA, NO_ALIGNMENT),
     "alignment alone": (NO_RETRIEVAL, NEITHER),
 }
+SPELLING = "spelling cosine"
 ONE_ORDER = {"symmetric": False}  # the papers score a pair as it is given
 _OTHER_DOMAINS = {"biosses": ["ebmsass"], "ebmsass": ["biosses"], "n2c2": ["biosses", "ebmsass"]}
 
@@ -155,10 +156,12 @@ def _ablation(options: Options, name: str, recipe: str = "paper") -> Study:
     backbones = options.by_size(
         [MINILM], [BERT if name == "biosses" else MINILM], [BERT, BIOBERT, BLUEBERT] if paper else [MINILM]
     )
+    searched = paper and options.size == "full"
     return Study(
         "",
         _eara_set(options, name),
-        {arm: _searched(each, options) for arm, each in arms.items()} if paper and options.size == "full" else arms,
+        {arm: _searched(each, options) if searched else each for arm, each in arms.items()}
+        | {SPELLING: Baseline(SPELLING)},
         backbones=options.backbones or backbones,
         comparisons=PARTS,
         probes={"entities": ENTITIES}

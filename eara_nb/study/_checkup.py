@@ -68,7 +68,7 @@ def checkup_table(reports: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
 def check_up_beside_backbone(model: Any) -> dict[str, dict[str, Any]]:
     "The check-up of a trained `model` of scores, and of its baseline's cosine."
     reports = {"model": check_up(model.predict)}
-    if folder := at_hand(model.about_["labels"]["baseline"]):
+    if folder := at_hand(model._ready().about_["labels"]["baseline"]):
         reports["no training: embedding cosine"] = check_up(
             lambda pairs: untrained_scores(as_pairs(pairs, labelled=False), folder, model.device)["embedding cosine"]
         )

@@ -6,7 +6,7 @@
 __all__ = ['ABLATIONS', 'in_domain', 'ablation', 'out_of_domain', 'published_work', 'misses_by_entities', 'misses', 'masking',
            'attention', 'embeddings', 'layers', 'heads']
 
-# %% ../../nbs/660_eara_exhibits.ipynb #8168df87
+# %% ../../nbs/660_eara_exhibits.ipynb #fddb1434
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -16,7 +16,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 
 from . import _published as paper
-from ._catalogue import EARA, MASKED, NEITHER, NO_RETRIEVAL
+from ._catalogue import EARA, MASKED, NEITHER, NO_RETRIEVAL, SPELLING
 from eara_nb.study._exhibits import (
     NOT_RUN,
     Group,
@@ -32,7 +32,7 @@ from eara_nb.study._exhibits import (
 )
 from ._probes import ENTITY_COUNTS, ONLOOKERS, WORDS
 
-# %% ../../nbs/660_eara_exhibits.ipynb #d8721e8e
+# %% ../../nbs/660_eara_exhibits.ipynb #eb9c6aba
 ABLATIONS = ("eara-biosses", "eara-ebmsass", "eara-default", "eara-n2c2")
 _KEYS, _INTERVALS = ("set", "backbone"), "Brackets are 95% bootstrap intervals over the test pairs, paired for gains."
 
@@ -49,7 +49,7 @@ def _printed(values: Mapping[str, float], arms: Sequence[str], gains: Mapping[st
         f"gain from {name}": f"{values[EARA] - values[arm]:+.4f}" for name, arm in gains.items()
     }
 
-# %% ../../nbs/660_eara_exhibits.ipynb #383ebe92
+# %% ../../nbs/660_eara_exhibits.ipynb #0f3d878c
 def in_domain(results: Results) -> Table:
     "Table 1."
     found, arms = groups(results, ABLATIONS), (NEITHER, EARA)
@@ -59,6 +59,7 @@ def in_domain(results: Results) -> Table:
     ours = {
         (group.set, group.system): _arms(group, arms, ["both parts"])
         | {f"average, {arm}": text_of(figure) for arm in arms if (figure := group.figure(arm, "average_pearson"))}
+        | _arms(group, [SPELLING], [])
         for group in found
     }
     note = (
@@ -83,7 +84,7 @@ def ablation(results: Results) -> Table:
         f"Pearson's r. {_INTERVALS} {used(found)}",
     )
 
-# %% ../../nbs/660_eara_exhibits.ipynb #77cda913
+# %% ../../nbs/660_eara_exhibits.ipynb #20c36eaf
 def out_of_domain(results: Results) -> Table:
     "Table 2."
     found, frozen = groups(results, ABLATIONS, transfer=True), groups(results, ["eara-untuned"])
@@ -91,7 +92,7 @@ def out_of_domain(results: Results) -> Table:
     theirs = {
         key: _printed(values, list(values), {"both parts": NEITHER}) for key, values in paper.OUT_OF_DOMAIN.items()
     }
-    ours = {(group.set, group.system): _arms(group, (NEITHER, EARA), ["both parts"]) for group in found}
+    ours = {(group.set, group.system): _arms(group, (NEITHER, EARA, SPELLING), ["both parts"]) for group in found}
     for route, system in [*theirs, *ours]:
         ours.setdefault((route, system), {})["untuned"] = text_of(
             untuned.get((route.rpartition(" to ")[2], system.partition(",")[0]))
@@ -104,7 +105,7 @@ def out_of_domain(results: Results) -> Table:
         "EARA, Table 2: out of domain", side_by_side(_KEYS, theirs, ours), f"{note} {_INTERVALS} {used(found + frozen)}"
     )
 
-# %% ../../nbs/660_eara_exhibits.ipynb #2b03155d
+# %% ../../nbs/660_eara_exhibits.ipynb #45613541
 def published_work(results: Results) -> Table:
     "Table 3."
     found = groups(results, ABLATIONS)
@@ -123,7 +124,7 @@ def published_work(results: Results) -> Table:
         f"Only n2c2 has one test set for all rows. {_INTERVALS} {used(found)}",
     )
 
-# %% ../../nbs/660_eara_exhibits.ipynb #7427d3de
+# %% ../../nbs/660_eara_exhibits.ipynb #b44c8547
 def _picture(title: str, found: Sequence[Group], draw: Callable[..., None], note: str) -> Picture:
     return Picture(
         title, {f"{group.set}, {group.system}": partial(draw, group=group) for group in found}, f"{note} {used(found)}"
@@ -148,9 +149,10 @@ def misses_by_entities(results: Results) -> Picture:
         "A miss is an error of over a fifth of the scale. The paper's errors rise with the count, and EARA lowers "
         "them most at the right."
     )
-    return _picture("EARA, Figures 1a and 5: misses by entity count", groups(results, ABLATIONS), _draw_misses, note)
+    found = [group for group in groups(results, ABLATIONS) if group.cells.keys() != {SPELLING}]
+    return _picture("EARA, Figures 1a and 5: misses by entity count", found, _draw_misses, note)
 
-# %% ../../nbs/660_eara_exhibits.ipynb #f7d87e06
+# %% ../../nbs/660_eara_exhibits.ipynb #43797254
 def misses(results: Results) -> Table:
     "The overall error rates of Section 5.1."
     found, arms = groups(results, ABLATIONS), (NEITHER, EARA)
@@ -180,7 +182,7 @@ def masking(results: Results) -> Table:
         f"{note} {_INTERVALS} {used(found)}",
     )
 
-# %% ../../nbs/660_eara_exhibits.ipynb #a36f5c82
+# %% ../../nbs/660_eara_exhibits.ipynb #c519ac1c
 def _looked_into(results: Results, *arms: str) -> list[Group]:
     return [
         group
@@ -210,7 +212,7 @@ def attention(results: Results) -> Picture:
     )
     return Picture("EARA, Figures 1b and 4: attention", panels, f"{note} {used(found)}", across=1, size=(8, 3))
 
-# %% ../../nbs/660_eara_exhibits.ipynb #8ec9e803
+# %% ../../nbs/660_eara_exhibits.ipynb #c342016d
 def _draw_map(axis: Axes, group: Group, arm: str) -> None:
     seen, thirds = group.cells[arm]["pictures"]["inside"], ["low", "middle", "high"]
     points = pd.DataFrame(seen["places"], columns=["t-SNE 1", "t-SNE 2"]).assign(score=np.array(thirds)[seen["thirds"]])
@@ -246,7 +248,7 @@ def embeddings(results: Results) -> Picture:
     note = "[CLS] vectors, shaded by predicted score. In the paper, EARA's test pairs lie closer to its training pairs."
     return Picture("EARA, Figure 6: training and test pairs", panels, f"{note} {used(found)}", across=2)
 
-# %% ../../nbs/660_eara_exhibits.ipynb #cc117b91
+# %% ../../nbs/660_eara_exhibits.ipynb #f22f29da
 def _draw_layers(axis: Axes, group: Group) -> None:
     names = [name for name in group.cells[NEITHER]["metrics"] if name.startswith("layer ")]
     for style, arm in enumerate((NEITHER, EARA)):

@@ -6,7 +6,7 @@
 __all__ = ['FEW_SHOT_STUDIES', 'LARGER_STUDIES', 'Series', 'series', 'metric_of', 'few_labels', 'more_labels', 'set_sizes',
            'learning_curves', 'flipped_cases', 'rarity']
 
-# %% ../../nbs/664_prompt_exhibits.ipynb #f4680d4c
+# %% ../../nbs/664_prompt_exhibits.ipynb #9e7c6d3c
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ from eara_nb.study._exhibits import (
 )
 from ._few_shot import PLAIN
 
-# %% ../../nbs/664_prompt_exhibits.ipynb #31d8d72b
+# %% ../../nbs/664_prompt_exhibits.ipynb #61dd5dc5
 FEW_SHOT_STUDIES = ("prompts-mednli", "prompts-n2c2", "prompts-clinicalsts", "prompts-healthver", "prompts-ebmsass")
 LARGER_STUDIES = ("prompts-larger-mednli", "prompts-larger")
 Series = dict[int, Group]
@@ -54,7 +54,7 @@ def _ends(found: Mapping[Any, Series]) -> str:
     "What the smallest and the largest size of each series used."
     return used([sizes[k] for sizes in found.values() for k in sorted({min(sizes), max(sizes)})])
 
-# %% ../../nbs/664_prompt_exhibits.ipynb #9260be28
+# %% ../../nbs/664_prompt_exhibits.ipynb #aa4f1960
 def _spread(figure: Mapping[str, Any] | None) -> str:
     return text_of(figure) if figure is None or figure["sd"] is None else f"{figure['value']:.3f} ({figure['sd']:.3f})"
 
@@ -84,7 +84,7 @@ def _by_size(
     ours = {key: row for place, sizes in found.items() for key, row in _rows(*place, sizes).items()}
     return Table(title, side_by_side(("set", "backbone", "measure", "arm"), theirs, ours), f"{note} {_ends(found)}")
 
-# %% ../../nbs/664_prompt_exhibits.ipynb #d05e563a
+# %% ../../nbs/664_prompt_exhibits.ipynb #4dbe02a1
 def few_labels(results: Results) -> Table:
     "Table 1, with plain fine-tuning beside the prompts."
     note = (
@@ -119,7 +119,7 @@ def set_sizes(results: Results) -> Table:
     )
     return Table("Prompts, Table 2: the sets' sizes", side_by_side(["set"], theirs, ours), note)
 
-# %% ../../nbs/664_prompt_exhibits.ipynb #78e23e19
+# %% ../../nbs/664_prompt_exhibits.ipynb #00cdcd84
 def _draw_curves(axis: Axes, name: str, sizes: Series) -> None:
     theirs = {arm: row for (each, arm), row in paper.FEW_SHOT.items() if each == name}
     xs = sorted({*sizes, *theirs.get(PLAIN, ())})
@@ -147,7 +147,7 @@ def learning_curves(results: Results) -> Picture:
         "Prompts: learning curves", panels, f"Bars are one standard deviation over the draws. {_ends(found)}"
     )
 
-# %% ../../nbs/664_prompt_exhibits.ipynb #81cc39ec
+# %% ../../nbs/664_prompt_exhibits.ipynb #5548eaa0
 def flipped_cases(results: Results) -> Table:
     "Table 5, as counts."
     ours, found = {}, series(results, FEW_SHOT_STUDIES)
@@ -169,7 +169,7 @@ def flipped_cases(results: Results) -> Table:
         f"{note} {_ends(found)}",
     )
 
-# %% ../../nbs/664_prompt_exhibits.ipynb #c7892763
+# %% ../../nbs/664_prompt_exhibits.ipynb #12398746
 def _draw_rarity(axis: Axes, group: Group) -> None:
     arms, metric = [arm for arm in group.cells if arm != PLAIN], metric_of(group)
     axis.axhline(0, color="black", linewidth=0.8)

@@ -24,7 +24,7 @@ from ..data._corpora import read_corpus
 from ..data._files import InputError, PathLike, atomic_file, read_record, value_hash
 from ..data._pairs import pairs_hash
 from ..data._work import unfinished, working_in
-from ..encoder._backbones import locate
+from ..encoder._checkpoints import locate
 from ..encoder._embeddings import SENTENCE_MODEL
 from ..entities._tagger import default_tagger
 from ..entities._wordbook import default_wordbook
@@ -63,7 +63,7 @@ def backbone_of(model: Estimator, pairs: pd.DataFrame) -> PathLike | None:
 def _corpus_hash(corpus: Any) -> str:
     corpus = ready_index("sample" if corpus is None else corpus)
     if isinstance(corpus, Index):
-        return value_hash([corpus.sentences, corpus.revision, corpus.pooling])
+        return corpus.key
     return value_hash(list(read_corpus(corpus)))
 
 

@@ -25,7 +25,7 @@ from ..models._card import model_card
 from ..models._cloze import Cloze
 from ..models._estimator import Texts, correlation, texts_of
 from ..models._loading import Model
-from ..models._prompt import _answers, _gold
+from ..models._prompt import answers_of, gold_of
 from ..models._ridge import Floats
 from ..models._twin import TwinScorer
 from ._forms import form_of, write_form
@@ -93,7 +93,7 @@ def exported_answers(folder: Path, model: Model, texts: Texts) -> Any:
         theirs = getattr(transformers, _LOADERS[form_of(model)]).from_pretrained(folder)
     parts = [_run(model, tokenizer, theirs, texts[i : i + 8]) for i in range(0, len(texts), 8)]
     outputs: Floats = torch.cat(parts).double().numpy()
-    return _answers(softmax(outputs, 1), model.about_["labels"]) if outputs.shape[1] > 1 else outputs[:, 0]
+    return answers_of(softmax(outputs, 1), model.about_["labels"]) if outputs.shape[1] > 1 else outputs[:, 0]
 
 # %% ../../nbs/750_export.ipynb #be9704ab
 def _comparable(model: Model, pairs: pd.DataFrame) -> pd.DataFrame:
@@ -111,7 +111,7 @@ def difference(folder: Path, model: Model, pairs: pd.DataFrame) -> dict[str, Any
     found: dict[str, Any] = {"given": given, "n": len(pairs), "sha256": pairs_hash(pairs)}
     if pairs.empty:
         return found
-    gold = _gold(pairs, labels) if "label" in pairs else None
+    gold = gold_of(pairs, labels) if "label" in pairs else None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ pairs were cut")  # both cut them, each in its own way
         ours, theirs = model.predict(pairs), exported_answers(folder, model, texts_of(pairs))

@@ -78,7 +78,7 @@ def _match_group(scorer: Scorer, own: dict[str, list[_Place]], pool: dict[str, l
 
 # %% ../../nbs/722_match.ipynb #8bcf4638
 def _batches(sizes: Mapping[str, int], most: int = 10_000) -> Iterator[list[str]]:
-    batch, total = [], 0
+    batch, total = list[str](), 0
     for group, size in sizes.items():
         if batch and total + size > most:
             yield batch
