@@ -1,6 +1,7 @@
 "Kills, full disks and rival commands: what was there before still opens, and nothing half-written is taken for whole."
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -228,3 +229,24 @@ def test_a_disk_that_is_really_full(home, toy, unbroken, tmp_path):
     assert "No space left on device. Make room" in done.stderr and "Traceback" not in done.stderr
     assert hash_files(tmp_path / "disk-after/earlier") == hash_files(unbroken[0][0])
     assert load_model(tmp_path / "disk-after/model").about_["data"]["rows"] == 12
+
+
+def with_the_network_off(commands):
+    sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(3))
+    return max(main(list(map(str, command))) for command in commands)
+
+
+def test_with_local_folders_no_command_reaches_for_the_network(home, toy, tmp_path):
+    pairs, notes, model, index = home / "pairs.csv", home / "notes.txt", tmp_path / "model", tmp_path / "index"
+    commands = [
+        ["index", notes, "--backbone", toy, "--out", index],
+        [*training(home, toy, model), "--corpus", index],
+        training(home, toy, tmp_path / "prompt", 2),
+        ["predict", tmp_path / "prompt", pairs],
+        ["evaluate", model, pairs, "--report", tmp_path / "report.html"],
+        ["explain", model, "Pt is afebrile.", "No fever."],
+        ["match", model, notes],
+        ["export", model, "--out", tmp_path / "export", "--data", pairs],
+    ]
+    finish(with_the_network_off, commands)
+    assert (tmp_path / "export/config.json").is_file()
