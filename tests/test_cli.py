@@ -97,7 +97,7 @@ def test_fresh_offline_process_gives_the_same_rows_and_scores(home, name, tmp_pa
 @pytest.mark.parametrize("name", ["scores", "classes"])
 def test_saved_model_holds_no_sentence_and_no_pickle(home, name):
     pairs, files = read_pairs(home / f"{name}.csv"), list((home / name).iterdir())
-    assert {file.suffix for file in files} == {".json", ".gz", ".safetensors"}
+    assert {file.suffix for file in files} == {".json", ".gz", ".safetensors", ".md"}
     stored = b"".join(gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files).lower()
     for sentence in [*pairs["sentence1"], *pairs["sentence2"], *NOTES, "zyxomab"]:
         assert sentence.lower().encode() not in stored

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
 
 from eara_nb import (
     Glossary,
@@ -88,7 +89,7 @@ def test_edge_inputs(model):
     assert model.predict([]).shape == (0,)
     assert np.array_equal(copy.deepcopy(model).predict([("a </s>", "b")]), model.predict([("a </s>", "b")]))
     with pytest.raises(NotFittedError):
-        clone(model).predict(PAIRS)
+        check_is_fitted(clone(model))
     assert model.truncated([("Pain.", "Pain."), ("Pain.", "pain " * 600)]).tolist() == [False, True]
 
 

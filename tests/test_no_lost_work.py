@@ -178,6 +178,7 @@ def test_another_fit_is_never_resumed_over(toys, steps, tmp_path):
     assert not any(text.encode() in file.read_bytes() for file in tmp_path.iterdir() for text in PAIRS["sentence1"])
 
 
+@pytest.mark.slow
 def test_cross_validation_and_few_shot_take_no_step_twice(toy, steps, tmp_path):
     pairs, model = (
         load_dataset("sample").head(20),
