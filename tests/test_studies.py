@@ -178,7 +178,7 @@ def invented_data(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", ["cpu", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", ["cpu", "full"])
 def test_every_study_can_be_planned_and_sent_to_a_worker(invented_data, toy, size):
     for name in CATALOGUE:
         runs = plan(build_study(name, Options(size, [toy], corpus="sample")))
