@@ -57,6 +57,7 @@ def test_only_the_default_model_scores_untrained(toy, tmp_path):
         same, other = model.predict(pairs)
     assert same == pytest.approx(1, abs=1e-3) and 0 <= other < 0.8
     assert model.predict_interval(pairs).tolist() == [[0, 1]] * 2
+    assert {"pearson", "mae"} & model.evaluate([*pairs, ("Rash.", "Pain.")], [5, 1, 0]).keys() == {"pearson"}
     with pytest.warns(UserWarning, match="uncalibrated"):
         assert model.set_params(settings={"clashes": False}).predict(pairs)[1] > other
     with pytest.raises(NotFittedError):

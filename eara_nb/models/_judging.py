@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['untrained_scores', 'majority', 'baseline_report', 'at_hand', 'judged', 'report_table', 'beside_baselines']
 
-# %% ../../nbs/509_judging.ipynb #2b10f815
+# %% ../../nbs/509_judging.ipynb #cd126ec5
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..encoder._embeddings import embed
 from ..encoder._overlap import inverse_frequency, spelling_cosine, spelling_counts
 from ._ridge import Floats
 
-# %% ../../nbs/509_judging.ipynb #01b3b08b
+# %% ../../nbs/509_judging.ipynb #44a12ac9
 def untrained_scores(pairs: pd.DataFrame, backbone: PathLike | None, device: str | None = None) -> dict[str, Floats]:
     "Each no-training baseline's score for each pair. Without a `backbone` there is only the spelling."
     firsts, seconds = pairs["sentence1"].tolist(), pairs["sentence2"].tolist()
@@ -53,7 +53,7 @@ def baseline_report(gold: NDArray[Any], guesses: NDArray[Any], classes: bool) ->
         del report[name], report["intervals"][name]
     return report
 
-# %% ../../nbs/509_judging.ipynb #8b66e671
+# %% ../../nbs/509_judging.ipynb #e3c9d39e
 def at_hand(name: str | None) -> Path | None:
     "The folder of the backbone `name`, if it can be read without the network."
     from huggingface_hub import snapshot_download
@@ -83,13 +83,14 @@ def judged(
         baselines = {"majority": np.array([labels["majority"]] * len(gold))}
     else:
         baselines = untrained_scores(pairs, at_hand(labels["baseline"]), device)
-    report = (class_report if classes else score_report)(gold, guesses)
+    on_scale = not (classes or labels.get("uncalibrated"))  # else there is no absolute error to speak of
+    report = score_report(gold, guesses) if on_scale else baseline_report(gold, guesses, classes)
     report["baselines"] = {name: baseline_report(gold, values, classes) for name, values in baselines.items()}
     return (
         report if training is None else report | {"overlap": warn_of_leaks(as_pairs(training, labelled=False), pairs)}
     )
 
-# %% ../../nbs/509_judging.ipynb #ba12bc9a
+# %% ../../nbs/509_judging.ipynb #6c7374cb
 def report_table(reports: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     "Reports by name as a table of text, each figure with its interval."
     rows = {
