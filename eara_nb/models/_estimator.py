@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FEWEST_PAIRS', 'Texts', 'Settings', 'choose_settings', 'check_size', 'source_of', 'label_scale', 'reader_for',
-           'texts_of', 'outputs_of', 'correlation', 'warn_of_cuts', 'PairModel', 'begin', 'finish', 'last_look', 'fill',
-           'revive']
+           'texts_of', 'outputs_of', 'correlation', 'CutWarning', 'warn_of_cuts', 'PairModel', 'begin', 'finish',
+           'last_look', 'fill', 'revive']
 
 # %% ../../nbs/508_estimator.ipynb #e872036f
 import warnings
@@ -141,12 +141,18 @@ def correlation(labels: Floats, outputs: Floats) -> float | None:
     return pearson(labels, outputs) if np.isfinite(outputs).all() and np.ptp(labels) and np.ptp(outputs) else None
 
 
+class CutWarning(UserWarning):
+    "Some pairs were too long for the model."
+
+
 def warn_of_cuts(pairs: pd.DataFrame, cut: Sequence[bool] | NDArray[np.bool_], max_length: int) -> None:
     "Count the pairs that were too long, and name the first few."
     if positions := np.flatnonzero(cut).tolist():
         places = "; ".join(where(pairs, position) for position in positions[:3]) + "; ..." * (len(positions) > 3)
         warnings.warn(
-            f"{len(positions)} of {len(pairs)} pairs were cut to {max_length} tokens ({places}).", stacklevel=4
+            f"{len(positions)} of {len(pairs)} pairs were cut to {max_length} tokens ({places}).",
+            CutWarning,
+            stacklevel=4,
         )
 
 # %% ../../nbs/508_estimator.ipynb #898495c0

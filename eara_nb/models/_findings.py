@@ -29,7 +29,7 @@ from ..entities._regularizer import regularizer
 from ..entities._spans import PAPER_TYPES, TYPES, Span, checked_spans
 from ..entities._tagger import default_tagger
 from ..entities._wordbook import DRUG
-from ._estimator import PairModel, texts_of
+from ._estimator import CutWarning, PairModel, texts_of
 from ._inputs import Network, Pair
 from ._matching import grids, read_sentence, sides_of
 from ._twin import TwinScorer, compare
@@ -252,7 +252,7 @@ def find(model: PairModel, first: str, second: str) -> Findings:
     (texts,) = texts_of(pairs)
     (pair,) = model._reader.pairs([texts], network.prefixes)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "1 of 1 pairs were cut")  # the findings say so, and say what was lost
+        warnings.simplefilter("ignore", CutWarning)  # the findings say so, and say what was lost
         answers = model.predict(pairs)
         chances = model.predict_proba(pairs)[0].tolist() if "words" in labels else None
     interval = tuple(model._intervals(answers, 0.9)[0].tolist()) if "scale" in labels else None

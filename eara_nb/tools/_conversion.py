@@ -17,7 +17,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from torch import Tensor
 
 from ..data._files import InputError
-from ..encoder._backbones import FAMILIES
+from ..encoder._backbones import FAMILIES, PARTS, skipped_positions
 from ..encoder._forward import BUCKETS, Architecture, Encoder
 from ..encoder._tokens import Vocabulary
 
@@ -29,18 +29,11 @@ def pad_id(vocabulary: Vocabulary) -> int:
             return int(number)
     raise InputError("The model's vocabulary has neither <pad> nor [PAD], and transformers needs one to pad with.")
 
-
-def _skipped(family: str, pad: int) -> int:
-    return pad + 1 if family in ("roberta", "mpnet") else 0
-
 # %% ../../nbs/713_conversion.ipynb #6f4c103d
-_PARTS = ("out", "attention_norm", "up", "down", "output_norm")
-
-
 def their_weights(encoder: Encoder, family: str, pad: int) -> dict[str, Tensor]:
     "`encoder`'s weights under the names of transformers' base model."
     ours, names = {name: weight.cpu() for name, weight in encoder.state_dict().items()}, FAMILIES[family]
-    unused = torch.zeros(_skipped(family, pad), encoder.shape.width)
+    unused = torch.zeros(skipped_positions(family, pad), encoder.shape.width)
     theirs = {
         "embeddings.word_embeddings.weight": ours["words.weight"],
         "embeddings.position_embeddings.weight": torch.cat([unused, ours["positions.weight"]]),
@@ -53,7 +46,7 @@ def their_weights(encoder: Encoder, family: str, pad: int) -> dict[str, Tensor]:
         theirs[f"embeddings.LayerNorm.{kind}"] = ours[f"norm.{kind}"]
         for i in range(encoder.shape.layers):
             parts = [*ours[f"layers.{i}.qkv.{kind}"].chunk(3)]
-            parts += [ours[f"layers.{i}.{part}.{kind}"] for part in _PARTS]
+            parts += [ours[f"layers.{i}.{part}.{kind}"] for part in PARTS]
             for name, weight in zip((*names.qkv, *names.rest), parts, strict=True):
                 theirs[f"{names.layer}.{i}.{name}.{kind}"] = weight
     return theirs
@@ -76,7 +69,7 @@ def their_config(shape: Architecture, family: str, pad: int, task: str) -> dict[
     "The contents of `config.json`. `task` ends the class's name: `Model`, `ForMaskedLM` and so on."
     config = {"model_type": family, "architectures": [_CLASSES[family] + task], "pad_token_id": pad}
     config |= {names[family == "distilbert"]: getattr(shape, ours) for ours, names in _FIELDS.items()}
-    config["max_position_embeddings"] = shape.positions + _skipped(family, pad)
+    config["max_position_embeddings"] = shape.positions + skipped_positions(family, pad)
     if family != "distilbert":
         config["layer_norm_eps"] = shape.epsilon
     if shape.segments:

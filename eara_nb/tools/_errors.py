@@ -13,6 +13,7 @@ import pandas as pd
 
 from ..data._pairs import numeric_labels
 from ..models._cloze import label_of
+from ..models._estimator import CutWarning
 from ..models._loading import Model
 from ..models._prompt import PromptModel
 
@@ -37,7 +38,7 @@ def _of_classes(model: PromptModel, pairs: pd.DataFrame) -> pd.DataFrame:
 def outcomes(model: Model, pairs: pd.DataFrame) -> pd.DataFrame:
     "By position: `label`, `prediction`, `miss`, `truncated`, and whether a 90% interval, if any, `covered` the label."
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ pairs were cut")  # the table has a column for it
+        warnings.simplefilter("ignore", CutWarning)  # the table has a column for it
         classifies = isinstance(model, PromptModel) and hasattr(model, "classes_")
         table = _of_classes(model, pairs) if classifies else _of_scores(model, pairs)
     return table.assign(truncated=model.truncated(pairs))

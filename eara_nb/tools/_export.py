@@ -23,7 +23,7 @@ from ..encoder._checkpoints import opening
 from ..encoder._embeddings import mean_vector
 from ..models._card import model_card
 from ..models._cloze import Cloze
-from ..models._estimator import Texts, correlation, texts_of
+from ..models._estimator import CutWarning, Texts, correlation, texts_of
 from ..models._loading import Model
 from ..models._prompt import answers_of, gold_of
 from ..models._ridge import Floats
@@ -113,7 +113,7 @@ def difference(folder: Path, model: Model, pairs: pd.DataFrame) -> dict[str, Any
         return found
     gold = gold_of(pairs, labels) if "label" in pairs else None
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ pairs were cut")  # both cut them, each in its own way
+        warnings.simplefilter("ignore", CutWarning)  # both cut them, each in its own way
         ours, theirs = model.predict(pairs), exported_answers(folder, model, texts_of(pairs))
     name, measure = ("accuracy", accuracy) if "classes" in labels else ("pearson", correlation)
     found |= {"measure": name, "agreement": measure(ours, theirs)}

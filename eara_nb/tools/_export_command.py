@@ -9,7 +9,15 @@ __all__ = ['add_export_arguments', 'export_command']
 from argparse import ArgumentParser, Namespace
 
 from ..data._files import check_unused
-from ._opening import add_model_arguments, caveat, count, is_benchmark, open_model, read_data
+from eara_nb.tools._opening import (
+    add_file_flags,
+    add_model_arguments,
+    caveat,
+    count,
+    is_benchmark,
+    open_model,
+    read_data,
+)
 
 # %% ../../nbs/716_export_command.ipynb #ce7cd288
 def add_export_arguments(parser: ArgumentParser) -> None:
@@ -20,8 +28,7 @@ def add_export_arguments(parser: ArgumentParser) -> None:
     add("--fold", metavar="N", type=count, default=1, help="which of the networks that vote; by default the first")
     add("--data", metavar="DATA", help="pairs on which to measure what is lost; by default the bundled sample")
     add("--columns", metavar="A,B[,LABEL]", type=lambda text: text.split(","), help="DATA's columns")
-    add("--sheet", help="a workbook's sheet, by name or by number from 1")
-    add("--encoding", help="such as cp1251, for text that is not Unicode or Windows-1252")
+    add_file_flags(add)
     add("--split", help="a benchmark's split; by default its test part")
 
 # %% ../../nbs/716_export_command.ipynb #b5f11e5e

@@ -10,7 +10,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from ..data._files import InputError
-from ._opening import count
+from ._opening import add_file_flags, count
 
 # %% ../../nbs/709_index_command.ipynb #de3583f1
 def _condition(text: str) -> tuple[str, str]:
@@ -30,8 +30,7 @@ def add_index_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("reading").add_argument
     add("--column", help="a table's text column, by name or by number from 1")
     add("--only", metavar="COLUMN=VALUE", type=_condition, action="append", help="keep to such rows; may be repeated")
-    add("--sheet", help="a workbook's sheet, by name or by number from 1")
-    add("--encoding", help="such as cp1251, for text that is not Unicode or Windows-1252")
+    add_file_flags(add)
     add = parser.add_argument_group("embedding").add_argument
     add("--backbone", metavar="NAME", help="a model on the hub, or a folder; by default all-MiniLM-L6-v2")
     add("--pooling", choices=["mean", "cls"], help="mean (cosine) by default, or the paper's cls (inner product)")

@@ -10,7 +10,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from ..data._files import InputError, atomic_file, check_unused
-from ._opening import add_model_arguments, count, open_model
+from ._opening import add_file_flags, add_model_arguments, count, open_model
 
 # %% ../../nbs/708_match_command.ipynb #1bfc5a83
 def add_match_arguments(parser: ArgumentParser) -> None:
@@ -26,8 +26,7 @@ def add_match_arguments(parser: ArgumentParser) -> None:
     add("--column", help="the column of text")
     add("--whole", action="store_true", help="do not cut rows into sentences")
     add("--candidates", metavar="N", type=count, help="pairs to score for each sentence; by default 40")
-    add("--sheet", help="a workbook's sheet, by name or by number from 1")
-    add("--encoding", help="such as cp1251, for text that is not Unicode or Windows-1252")
+    add_file_flags(add)
     add("--out", metavar="FILE", help="by default, standard output")
     add("--overwrite", action="store_true", help="replace that file if it exists")
     add = parser.add_mutually_exclusive_group().add_argument

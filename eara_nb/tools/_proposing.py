@@ -15,6 +15,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..entities._wordbook import default_wordbook
+from ..models._estimator import CutWarning
 from ..models._inputs import Reader
 from ..models._loading import Model
 from ..models._twin import TwinScorer
@@ -57,7 +58,7 @@ class Scorer:
             chunk = new[start : start + 4096]
             with warnings.catch_warnings(record=True, action="always") as raised:
                 self.known.update(zip(chunk, self.model.predict(chunk).tolist(), strict=True))
-            self.cut |= any("were cut" in str(each.message) for each in raised)
+            self.cut |= any(each.category is CutWarning for each in raised)
 
     def _progress(self, steps: range, title: str) -> Iterable[int]:
         return tqdm(steps, title, disable=not self.verbose, delay=5, mininterval=2, leave=False)
