@@ -162,6 +162,7 @@ def _ablation(options: Options, name: str, recipe: str = "paper") -> Study:
         _eara_set(options, name),
         {arm: _searched(each, options) if searched else each for arm, each in arms.items()}
         | {SPELLING: Baseline(SPELLING)},
+        seeds=range(3 if paper and options.size == "cpu" and name != "biosses" else 1),
         backbones=options.backbones or backbones,
         comparisons=PARTS,
         probes={"entities": ENTITIES}
@@ -197,6 +198,7 @@ def _sweep(options: Options, changes: Mapping[str, Mapping[str, Any]], reference
     return replace(
         _ablation(options, name),
         arms=arms,
+        seeds=[0],
         backbones=backbones,
         comparisons={arm: (arm, reference) for arm in arms if arm != reference},
     )
