@@ -86,38 +86,44 @@ def holdout(
     return np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
 # %% ../../nbs/015_splits.ipynb #29876be4
-def _draw_per_class(order: Positions, classes: Positions, k: int) -> tuple[Positions, Positions]:
+def _draw_per_class(order: Positions, classes: Positions, k: int, total: int) -> tuple[Positions, Positions]:
     members = [order[classes == code] for code in range(classes.max() + 1)]
-    if (smallest := min(map(len, members))) < 2 * k:
-        raise InputError(f"k={k} per class takes {2 * k} pairs of each class, but the smallest class has {smallest}.")
-    return np.concatenate([rows[:k] for rows in members]), np.concatenate([rows[k : 2 * k] for rows in members])
+    if (smallest := min(map(len, members))) < total:
+        raise InputError(f"k={k} per class takes {total} pairs of each class, but the smallest class has {smallest}.")
+    return np.concatenate([rows[:k] for rows in members]), np.concatenate([rows[k:total] for rows in members])
 
 
-def _draw_in_all(order: Positions, classes: Positions | None, k: int) -> tuple[Positions, Positions]:
+def _draw_in_all(order: Positions, classes: Positions | None, k: int, total: int) -> tuple[Positions, Positions]:
     if classes is not None:
         firsts = np.unique(classes, return_index=True)[1]
         if k < len(firsts):
             raise InputError(f"k={k} is smaller than the number of classes, {len(firsts)}. Each needs an example.")
         order = np.concatenate([order[firsts], np.delete(order, firsts)])
-    return order[:k], order[k : 2 * k]
+    return order[:k], order[k:total]
 
 # %% ../../nbs/015_splits.ipynb #2d82321b
-def draw(pairs: pd.DataFrame, k: int, seed: int, per_class: bool = False) -> tuple[Positions, Positions]:
+def draw(
+    pairs: pd.DataFrame, k: int, seed: int, per_class: bool = False, validated: bool = True
+) -> tuple[Positions, Positions]:
     """The positions of `k` pairs to train on and of `k` others to validate on, or of `k` of each class.
 
     With word labels every class is in the training draw. With `per_class`, each distinct label is a class.
+    Unless `validated`, the training pairs are the same and there are no others.
     """
-    if not 1 <= k <= len(pairs) // 2:
+    parts, uses = (2, "to train on and k to validate on") if validated else (1, "to train on")
+    if not 1 <= k <= len(pairs) // parts:
         raise InputError(
-            f"k={k} does not fit: it takes k pairs to train on and k to validate on, and there are {len(pairs)}. "
-            f"Choose k from 1 to {len(pairs) // 2}."
+            f"k={k} does not fit: it takes k pairs {uses}, and there are {len(pairs)}. "
+            f"Choose k from 1 to {len(pairs) // parts}."
         )
     if "label" not in pairs:
         raise InputError("A few-shot draw needs pairs with labels.")
     order = _order(len(pairs), seed)
     classes = pd.factorize(pairs["label"].iloc[order])[0]
     if per_class:
-        train, validation = _draw_per_class(order, classes, k)
+        train, validation = _draw_per_class(order, classes, k, parts * k)
     else:
-        train, validation = _draw_in_all(order, classes if isinstance(pairs["label"].iloc[0], str) else None, k)
+        train, validation = _draw_in_all(
+            order, classes if isinstance(pairs["label"].iloc[0], str) else None, k, parts * k
+        )
     return np.sort(train), np.sort(validation)

@@ -137,9 +137,9 @@ class Draws:
         "The seed's draw. Its training pairs are the same with and without validation."
         pairs = load_pairs(self.data)
         pairs, test = (pairs, None) if self.test is None else _set_aside(pairs, self.test, None)
-        rows, held = _splits.draw(pairs, self.k, seed, self.per_class)
+        rows, held = _splits.draw(pairs, self.k, seed, self.per_class, self.validation)
         if test is None:
-            test = pairs.iloc[np.delete(np.arange(len(pairs)), [*rows, *held] if self.validation else rows)]
+            test = pairs.iloc[np.delete(np.arange(len(pairs)), [*rows, *held])]
         if len(test) < 2:
             raise InputError(f"k={self.k} leaves no pairs to test on. Lower k, or give test pairs.")
         return [Split(pairs.iloc[rows], test, pairs.iloc[held] if self.validation else None)]
