@@ -160,13 +160,14 @@ class Table:
     def latex(self) -> str:
         header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self._rows())
         body = [
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",  # shrinks, and never enlarges
             rf"\begin{{tabular}}{{{'l' * len(self._rows()[0])}}}",
             r"\hline",
             header,
             r"\hline",
             *rows,
             r"\hline",
-            r"\end{tabular}",
+            r"\end{tabular}}",
         ]
         return "\n".join(
             [
