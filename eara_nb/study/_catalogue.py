@@ -8,6 +8,7 @@ __all__ = ['GATED', 'MINILM', 'BERT', 'BIOBERT', 'BLUEBERT', 'EARA', 'NO_RETRIEV
            'GatedError', 'Entry', 'build_study']
 
 # %% ../../nbs/611_catalogue.ipynb #bc2f2365
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -269,6 +270,7 @@ def _few_shot(options: Options, name: str) -> Study:
         or ["FacebookAI/roberta-large" if options.size == "full" else "distilbert/distilroberta-base"],
         comparisons={"paraphrases": (EXPLAINED, PLAIN)}
         | ({"prompts": (PLAIN, FINE_TUNING)} if FINE_TUNING in arms else {}),
+        settings={f"{name} {k}": {"epochs": math.ceil(640 / k)} for k in sizes if k > 64 and options.size == "cpu"},
     )
 
 # %% ../../nbs/611_catalogue.ipynb #0fbb223b
@@ -290,6 +292,7 @@ def _larger(options: Options, name: str) -> Study:
         sets={f"{name} {k}": Holdout(some_rows(train, k), test) for k in sizes},
         arms=arms,
         seeds=range(options.by_size(1, 1, 10)),
+        settings={},
     )
 
 
@@ -304,6 +307,7 @@ def _rarity(options: Options) -> Study:
         arms={PLAIN: model, **arms},
         seeds=few.seeds_of(name),
         comparisons={arm: (arm, PLAIN) for arm in arms},
+        settings={},
     )
 
 # %% ../../nbs/611_catalogue.ipynb #3a0b5e03

@@ -9,6 +9,7 @@ __all__ = ['FEW_SHOT_STUDIES', 'LARGER_STUDIES', 'Series', 'series', 'metric_of'
 # %% ../../nbs/616_prompt_exhibits.ipynb #9e7c6d3c
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -50,9 +51,14 @@ def metric_of(group: Group) -> str:
     return "accuracy" if "accuracy" in next(iter(group.cells.values()))["metrics"] else "pearson"
 
 
-def _ends(found: Mapping[Any, Series]) -> str:
-    "What the smallest and the largest size of each series used."
-    return used([sizes[k] for sizes in found.values() for k in sorted({min(sizes), max(sizes)})])
+def _used(found: Mapping[Any, Series]) -> str:
+    "What each series used, at its smallest size and wherever the seeds or the settings change."
+    shown = []
+    for sizes in found.values():
+        cells = {k: next(iter(group.cells.values())) for k, group in sizes.items()}
+        alike = groupby(cells, lambda k: (cells[k]["seeds"], cells[k]["model"].get("settings")))  # noqa: B023
+        shown += [sizes[next(ks)] for _, ks in alike]
+    return used(shown) + " Each holds up to the next size named." * (len(shown) < sum(map(len, found.values())))
 
 # %% ../../nbs/616_prompt_exhibits.ipynb #aa4f1960
 def _spread(figure: Mapping[str, Any] | None) -> str:
@@ -82,7 +88,7 @@ def _by_size(
         for (name, arm), row in published.items()
     }
     ours = {key: row for place, sizes in found.items() for key, row in _rows(*place, sizes).items()}
-    return Table(title, side_by_side(("set", "backbone", "measure", "arm"), theirs, ours), f"{note} {_ends(found)}")
+    return Table(title, side_by_side(("set", "backbone", "measure", "arm"), theirs, ours), f"{note} {_used(found)}")
 
 # %% ../../nbs/616_prompt_exhibits.ipynb #4dbe02a1
 def few_labels(results: Results) -> Table:
@@ -144,7 +150,7 @@ def learning_curves(results: Results) -> Picture:
         f"{name}, {system}": partial(_draw_curves, name=name, sizes=sizes) for (name, system), sizes in found.items()
     }
     return Picture(
-        "Prompts: learning curves", panels, f"Bars are one standard deviation over the draws. {_ends(found)}"
+        "Prompts: learning curves", panels, f"Bars are one standard deviation over the draws. {_used(found)}"
     )
 
 # %% ../../nbs/616_prompt_exhibits.ipynb #5548eaa0
@@ -166,7 +172,7 @@ def flipped_cases(results: Results) -> Table:
     return Table(
         "Prompts, Table 5: predictions that paraphrases flipped",
         side_by_side(("set", "backbone"), theirs, ours),
-        f"{note} {_ends(found)}",
+        f"{note} {_used(found)}",
     )
 
 # %% ../../nbs/616_prompt_exhibits.ipynb #12398746

@@ -39,7 +39,8 @@ class Search:
 class Study:
     """Every arm on every set, from every backbone and seed. An arm that names its own backbone keeps it.
 
-    `seeds` may differ by set. Each of `comparisons` is one arm minus another. `probes` apply to all but baselines.
+    `seeds` may differ by set. Each of `comparisons` is one arm minus another. `probes` apply to all but baselines,
+    and so do `settings`, which give for some sets the values that differ there.
     """
 
     name: str
@@ -49,8 +50,11 @@ class Study:
     backbones: Sequence[PathLike | None] = (None,)
     comparisons: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     probes: Mapping[str, Probe] = field(default_factory=dict)
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if unknown := [name for name in self.settings if name not in self.sets]:
+            raise InputError(f"There are settings for {unknown[0]!r}, which is no set.")
         if unknown := [arm for pair in self.comparisons.values() for arm in pair if arm not in self.arms]:
             raise InputError(
                 f"A comparison names {unknown[0]!r}, which is no arm. Choose from: {', '.join(self.arms)}."
@@ -62,7 +66,7 @@ class Study:
 
 # %% ../../nbs/606_runner.ipynb #e729c8dc
 def _candidates(
-    arm: Estimator | Search, backbone: PathLike | None, seed: int, split: Split
+    arm: Estimator | Search, backbone: PathLike | None, seed: int, split: Split, settings: Mapping[str, Any]
 ) -> Iterator[tuple[dict[str, Any], Estimator]]:
     "Each setting that `arm` tries, and its model."
     model, grid = (arm.model, arm.grid) if isinstance(arm, Search) else (arm, {})
@@ -70,9 +74,9 @@ def _candidates(
     if isinstance(model, Baseline):
         yield {}, model
         return
-    votes = (
-        getattr(model._settings(), "network", None) == "cross" and model._settings().folds > 1
-    )  # each on a fold of its own
+    model = variant(model, settings={**(model.settings or {}), **settings})
+    # Networks that vote are each validated on a fold of their own.
+    votes = getattr(model._settings(), "network", None) == "cross" and model._settings().folds > 1
     if grid and split.validation is None and not votes:
         raise InputError("A search needs validation pairs. Give the protocol some, or use the paper's five networks.")
     for values in product(*grid.values()):
@@ -107,7 +111,7 @@ def plan(study: Study, only: Filter | None = None) -> list[Run]:
     for seed, name in product(axes["seed"], axes["set"]):
         splits = study.sets[name].splits(seed) if seed in study.seeds_of(name) else []
         for backbone, arm, (fold, split) in product(axes["backbone"], axes["arm"], enumerate(splits)):
-            for tried, model in _candidates(study.arms[arm], backbone, seed, split):
+            for tried, model in _candidates(study.arms[arm], backbone, seed, split, study.settings.get(name, {})):
                 place = {
                     "set": name,
                     "backbone": str(backbone or ""),
