@@ -297,8 +297,8 @@ def _larger(options: Options, name: str) -> Study:
 
 
 def _rarity(options: Options) -> Study:
-    few = _few_shot(options, "healthver")
-    name, model = list(few.sets)[: options.by_size(1, 3, 3)][-1], few.arms[PLAIN]  # 64 labels, if there are enough
+    few = _few_shot(options, "ebmsass")
+    name, model = list(few.sets)[: options.by_size(1, 2, 2)][-1], few.arms[PLAIN]  # 32 labels, if there are enough
     assert isinstance(model, PromptModel)
     arms = {f"{rate:g}": variant(model, paraphrases=_glossary(options, rate)) for rate in THRESHOLDS}
     return replace(

@@ -51,6 +51,10 @@ def metric_of(group: Group) -> str:
     return "accuracy" if "accuracy" in next(iter(group.cells.values()))["metrics"] else "pearson"
 
 
+def _measures(group: Group) -> tuple[str, ...]:
+    return ("accuracy", "macro_f1") if metric_of(group) == "accuracy" else ("pearson",)
+
+
 def _used(found: Mapping[Any, Series]) -> str:
     "What each series used, at its smallest size and wherever the seeds or the settings change."
     shown = []
@@ -68,7 +72,7 @@ def _spread(figure: Mapping[str, Any] | None) -> str:
 def _rows(name: str, system: str, sizes: Series) -> dict[tuple[str, ...], dict[str, str]]:
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     first = next(iter(sizes.values()))
-    for metric in ("accuracy", "macro_f1") if metric_of(first) == "accuracy" else ("pearson",):
+    for metric in _measures(first):
         for arm in first.cells:
             rows[name, system, metric, arm] = {str(k): _spread(group.figure(arm, metric)) for k, group in sizes.items()}
         for gain in ("paraphrases", "prompts") if FINE_TUNING in first.cells else ("paraphrases",):
@@ -177,9 +181,9 @@ def flipped_cases(results: Results) -> Table:
 
 # %% ../../nbs/616_prompt_exhibits.ipynb #12398746
 def _draw_rarity(axis: Axes, group: Group) -> None:
-    arms, metric = [arm for arm in group.cells if arm != PLAIN], metric_of(group)
+    arms = [arm for arm in group.cells if arm != PLAIN]
     axis.axhline(0, color="black", linewidth=0.8)
-    for style, name in enumerate((metric, "macro_f1")):
+    for style, name in enumerate(_measures(group)):
         curve(axis, {x: group.gain(arm, name) for x, arm in enumerate(arms)}, name, style)
     ticks(axis, arms, "a word is rare under this many per million", "gain over no paraphrases")
 
