@@ -305,7 +305,7 @@ def _rarity(options: Options) -> Study:
         few,
         sets={name: few.sets[name]},
         arms={PLAIN: model, **arms},
-        seeds=few.seeds_of(name),
+        seeds=range(options.by_size(2, 3, 10)),
         comparisons={arm: (arm, PLAIN) for arm in arms},
         settings={},
     )
