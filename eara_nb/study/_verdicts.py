@@ -84,8 +84,8 @@ def _moved(figure: Any, sign: int = 1, less: float = 0) -> Any:
     "`sign` times a figure, `less` a constant."
     if not figure or figure["value"] is None:
         return figure
-    interval = figure["interval"] and sorted(sign * end - less for end in figure["interval"])
-    return {"value": sign * figure["value"] - less, "interval": interval}
+    interval = figure["interval"] and sorted(sign * end - less + 0.0 for end in figure["interval"])  # no "-0.000"
+    return {"value": sign * figure["value"] - less + 0.0, "interval": interval}
 
 
 def _each(
