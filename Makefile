@@ -5,7 +5,7 @@ INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # Two workers with one thread each: with fewer, state leaks from one notebook to the next.
 NOTEBOOKS := OMP_NUM_THREADS=1 PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
-BENCHMARKS := $(filter-out %_colab.ipynb,$(wildcard nbs/9*.ipynb))
+BENCHMARKS := $(wildcard nbs/4_results/*_speed.ipynb nbs/4_results/*_scale.ipynb)
 # Each floor in settings.ini, as a pin: torch>=2.6 becomes torch==2.6.*
 FLOORS := $(shell sed -n 's/^requirements = //p' settings.ini | tr ' ' '\n' | sed -n 's/>=\(.*\)/==\1.*/p')
 OLD_TORCH := $(patsubst torch==%.*,%,$(filter torch==%,$(FLOORS)))
@@ -74,13 +74,13 @@ bench: .venv/dev-installed
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests/test_gpu.py -m gpu
-	HF_HUB_OFFLINE=1 $(PYTHON) -c "from eara_nb.study._gpu import device_benchmark as run; print(run().to_string())"
+	HF_HUB_OFFLINE=1 $(PYTHON) -c "from eara_nb.study._timing import device_benchmark as run; print(run().to_string())"
 
 # nbdev_test succeeds when it finds nothing to run, so count what ran.
 define run_notebooks
 	@log=$$(mktemp) && trap 'rm -f "$$log"' EXIT && { $(NOTEBOOKS) $(1) > "$$log" 2>&1 || { cat "$$log"; exit 1; }; } \
 	&& ran=$$(grep -c -e '- Completed' "$$log") && echo "nbdev_test: $$ran notebooks ran" \
-	&& test "$$ran" -eq $$(ls nbs/*.ipynb | wc -l)
+	&& test "$$ran" -eq $$(find nbs -name '*.ipynb' -not -path '*/.*' | wc -l)
 endef
 
 .venv/bin/python:

@@ -35,5 +35,5 @@ def no_training(monkeypatch):
     def forbidden(*args, **kwargs):
         pytest.fail("work began before the input was refused")
 
-    for name in ("_teaching.train", "_similarity.build_index", "_prompt.train"):
+    for name in ("_recipes.train", "_similarity.build_index", "_prompt.train"):
         monkeypatch.setattr(f"eara_nb.models.{name}", forbidden)

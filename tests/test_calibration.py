@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
 from eara_nb.entities._clashes import clashes, facts_of
 from eara_nb.entities._wordbook import default_wordbook
-from eara_nb.models._calibration import error_bands, intervals
+from eara_nb.models._held_out import error_bands, intervals
 from eara_nb.paraphrase._glossary import default_glossary
-from eara_nb.paraphrase._helpful import bridges
-from eara_nb.paraphrase._insertion import checked_insertions
+from eara_nb.paraphrase._terms import bridges, checked_insertions
 
 QUICK = {"settings": {"epochs": 1, "max_length": 512, "learning_rate": 1e-3}, "verbose": False}
 SCORES, CLASSES = ([load_dataset(name, split) for split in ("train", "test")] for name in ("sample", "sample-nli"))

@@ -9,11 +9,8 @@ import transformers
 from tokenizers import Tokenizer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.encoder._backbones import FAMILIES, load_backbone, load_masked_lm_head
-from eara_nb.encoder._batches import collate
-from eara_nb.encoder._checkpoints import locate
-from eara_nb.encoder._fast import half_type
-from eara_nb.encoder._forward import encode, encode_focus, padded_states
+from eara_nb.encoder._backbones import FAMILIES, load_backbone, load_masked_lm_head, locate
+from eara_nb.encoder._forward import collate, encode, encode_focus, half_type, padded_states
 from eara_nb.encoder._tokens import pair_row
 from eara_nb.encoder._toys import toy_checkpoint
 

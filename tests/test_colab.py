@@ -16,7 +16,7 @@ from stand_ins import standing_in
 
 from eara_nb import load_dataset, load_model
 
-(NOTEBOOK,) = Path(__file__).parents[1].glob("nbs/*_colab.ipynb")
+(NOTEBOOK,) = Path(__file__).parents[1].glob("nbs/*/*_colab.ipynb")
 SETTINGS, *CELLS = (
     "".join(cell["source"]) for cell in json.loads(NOTEBOOK.read_bytes())["cells"] if cell["cell_type"] == "code"
 )

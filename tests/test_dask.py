@@ -14,8 +14,9 @@ from mishaps import needs_fork, start
 
 from eara_nb import InputError, load_dataset
 from eara_nb.data._files import hash_files
-from eara_nb.retrieval import _cluster, _index
-from eara_nb.study._runs import Run
+from eara_nb.retrieval import _index
+from eara_nb.retrieval import _shards as _cluster
+from eara_nb.study._runner import Run
 from eara_nb.tools import _reproduce
 from eara_nb.tools._cli import main
 
@@ -125,7 +126,7 @@ def test_a_lost_scheduler_costs_no_finished_shard(index, tmp_path, monkeypatch, 
             yield result
 
     with cluster(tmp_path / "dask", [False]) as (address, nodes), monkeypatch.context() as patch:
-        patch.setattr("eara_nb.retrieval._writing.results", losing)
+        patch.setattr("eara_nb.retrieval._shards.results", losing)
         with dask.config.set({"distributed.comm.timeouts.connect": "3s"}):
             assert index("--out", "index", "--scheduler", address) == 1
     assert "The scheduler was lost" in capsys.readouterr().err and len(list(Path().glob("index.unfinished/*/sh*"))) > 5

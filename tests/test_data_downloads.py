@@ -6,9 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from eara_nb.data import _downloads
-from eara_nb.data._datasets import load_dataset
-from eara_nb.data._downloads import Source, fetch
+from eara_nb.data import _datasets as _downloads
+from eara_nb.data._datasets import Source, fetch, load_dataset
 from eara_nb.data._files import InputError
 
 NAME = "mqp/mqp.csv"

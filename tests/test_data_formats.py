@@ -19,10 +19,9 @@ from eara_nb.data._files import InputError
 from eara_nb.data._pairs import as_pairs, pairs_hash, read_pairs, read_unlabelled
 from eara_nb.data._sentences import split_sentences
 from eara_nb.data._text import File
-from eara_nb.entities._obo import read_obo
+from eara_nb.entities._lexicon import read_obo
 from eara_nb.entities._tagger import read_spans, read_terms
-from eara_nb.paraphrase._sources import read_glossary
-from eara_nb.paraphrase._wiktionary import read_wiktionary
+from eara_nb.paraphrase._sources import read_glossary, read_wiktionary
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from eara_nb.data import _downloads
+from eara_nb.data import _datasets as _downloads
 from eara_nb.data._corpora import read_corpus
 from eara_nb.data._datasets import load_dataset
 from eara_nb.data._files import value_hash

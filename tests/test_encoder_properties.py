@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eara_nb.eara import _retriever, find_neighbours
+from eara_nb.eara._matrix import mark_tokens
 from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._templates import PAPER_TEMPLATE, Template
 from eara_nb.encoder._tokens import pair_row
-from eara_nb.entities._matrix import paint
-from eara_nb.retrieval import _search
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 words = st.sampled_from(["[SEP]", "[MASK]", "[CLS]", "</s>", "<mask>", "<s>", "fever", "é", "😀", "."])
@@ -40,7 +40,7 @@ edges = st.sets(st.integers(0, 40)).map(sorted).map(lambda cuts: list(zip(cuts[:
 def test_a_piece_takes_the_first_span_that_it_overlaps(offsets, spans):
     ranges = [(start, end, mark) for mark, (start, end) in enumerate(spans, 1)]
     expected = [next((mark for start, end, mark in ranges if start < b and a < end), 0) for a, b in offsets]
-    assert paint(offsets, ranges) == expected
+    assert mark_tokens(offsets, ranges) == expected
 
 
 @quick
@@ -48,10 +48,10 @@ def test_a_piece_takes_the_first_span_that_it_overlaps(offsets, spans):
 def test_search_equals_brute_force(seed, k, banned):
     vectors, queries = np.split(np.random.default_rng(seed).normal(size=(33, 4)).astype(np.float32), [30])
     expected = [[i for i in np.argsort(-row) if i not in banned][:k] for row in queries @ vectors.T]
-    assert _search.nearest(vectors, queries, k, sorted(banned)).tolist() == expected
+    assert find_neighbours(queries, vectors, k, sorted(banned)).tolist() == expected
 
 
 def test_search_on_macos_keeps_faiss_out_of_this_process(monkeypatch):
-    monkeypatch.setattr(_search, "sys", type("Mac", (), {"platform": "darwin"}))
+    monkeypatch.setattr(_retriever, "sys", type("Mac", (), {"platform": "darwin"}))
     monkeypatch.setitem(sys.modules, "faiss", None)  # importing it here would now fail
-    assert _search.nearest(np.eye(3, dtype=np.float32), np.float32([[0, 2, 1]]), 2).tolist() == [[1, 2]]
+    assert find_neighbours([[0, 2, 1]], np.eye(3), 2).tolist() == [[1, 2]]

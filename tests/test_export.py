@@ -14,8 +14,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
 from eara_nb.encoder._backbones import FAMILIES
+from eara_nb.models._bi_encoder import features_of
 from eara_nb.models._estimator import outputs_of
-from eara_nb.models._twin import features_of
 from eara_nb.tools._cli import main
 from eara_nb.tools._export import export
 

@@ -16,17 +16,14 @@ from hypothesis import strategies as st
 from mishaps import SEEDS, finish, kill, needs_fork, start
 
 from eara_nb import InputError, SimilarityModel, build_index, load_dataset, read_corpus
-from eara_nb.data._files import file_hash, hash_files, value_hash
-from eara_nb.data._work import unfinished, working_in
+from eara_nb.data._files import file_hash, hash_files, unfinished, value_hash, working_in
 from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._embeddings import embed
 from eara_nb.retrieval import _index, _search
-from eara_nb.retrieval._compression import recall
-from eara_nb.retrieval._index import MemoryIndex, load_index
-from eara_nb.retrieval._neighbours import find_neighbours, ready_index
-from eara_nb.retrieval._shards import cut, shard_file
-from eara_nb.retrieval._writing import Contents
-from eara_nb.study._runs import made_from
+from eara_nb.retrieval._index import MemoryIndex, load_index, neighbours_in, ready_index
+from eara_nb.retrieval._search import recall
+from eara_nb.retrieval._shards import Contents, cut, shard_file
+from eara_nb.study._runner import made_from
 from eara_nb.tools._cli import main
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=30)
@@ -88,11 +85,11 @@ def test_a_folder_and_memory_give_the_same_neighbours_and_keys(home, toy):
     held, saved = build_index(NOTES, toy, verbose=False), load_index(home / "whole")
     assert sentences_of(home / "whole") == held.sentences == list(read_corpus(NOTES))
     queries, exclude = ["THE PATIENT HAS NO FEVER", "Take 7 mg."], held.sentences[100:]
-    found = find_neighbours(saved, queries, 15, exclude)  # more than a shard holds
-    assert found == find_neighbours(held, queries, 15, exclude)
+    found = neighbours_in(saved, queries, 15, exclude)  # more than a shard holds
+    assert found == neighbours_in(held, queries, 15, exclude)
     assert not {"The patient has no fever.", *exclude} & {*found[queries[0]], *found[queries[1]]}
     with pytest.raises(InputError, match="has 99 sentences besides"):
-        find_neighbours(saved, queries, 100, exclude)
+        neighbours_in(saved, queries, 100, exclude)
     pairs = load_dataset("sample").head(8)
     keys = [made_from(SimilarityModel(corpus, backbone=toy), pairs)["corpus"] for corpus in (held, home / "whole")]
     assert keys == [value_hash([held.sentences, held.revision, "mean"])] * 2
@@ -105,7 +102,7 @@ def test_memory_does_not_grow_with_the_corpus(toy, tmp_path, monkeypatch):
         tracemalloc.start()
         notes = (f"Note {n} says {'x' * 4000}" for n in range(count))
         index = build_index(notes, toy, verbose=False, out=tmp_path / str(count), shard_size=50)
-        find_neighbours(index, ["Note 1"], 3)
+        neighbours_in(index, ["Note 1"], 3)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -126,7 +123,7 @@ def test_compression_keeps_the_neighbours_of_real_embeddings(pooling, tmp_path):
     pairs = load_dataset("sample")
     exact = build_index("sample", pooling=pooling, verbose=False)
     exact.save(tmp_path / "small", compress=True)
-    found = [find_neighbours(index, list(pairs["sentence1"]), 10) for index in (exact, load_index(tmp_path / "small"))]
+    found = [neighbours_in(index, list(pairs["sentence1"]), 10) for index in (exact, load_index(tmp_path / "small"))]
     assert recall(found[0].values(), found[1].values()) >= 0.95
 
 
@@ -193,7 +190,7 @@ def test_harm_that_shows_on_searching(home, tmp_path):
         shard_file(folder, 30).write_bytes(content)
         index = load_index(folder)  # which reads no shard
         with pytest.raises(InputError, match=r"shard-000030.* damaged or missing\. Copy it again"):
-            find_neighbours(index, ["Pain."])
+            neighbours_in(index, ["Pain."])
 
 
 def test_an_index_follows_its_encoder_and_no_other(home, toy, toys, tmp_path):
@@ -201,11 +198,11 @@ def test_an_index_follows_its_encoder_and_no_other(home, toy, toys, tmp_path):
     with (moved / "config.json").open("a") as config:
         config.write("\n")  # another revision of the same model
     edit_record(folder, backbone=str(moved))
-    assert find_neighbours(load_index(folder), ["Pain."]) == find_neighbours(load_index(home / "whole"), ["Pain."])
+    assert neighbours_in(load_index(folder), ["Pain."]) == neighbours_in(load_index(home / "whole"), ["Pain."])
     for backbone, message in ((toys["distilbert"], "another revision"), (home, "needs the encoder that built it")):
         edit_record(folder, backbone=str(backbone))
         with pytest.raises(InputError, match=message):
-            find_neighbours(load_index(folder), ["Pain."])
+            neighbours_in(load_index(folder), ["Pain."])
 
 
 def test_resuming_embeds_only_what_is_missing_or_damaged(home, toy, tmp_path, embedded):
@@ -292,5 +289,5 @@ def test_stored_indexes_open_and_answer(name):
     assert (len(index), index.sha256, sentences[-1]) == (5, value_hash(sentences), "Fever of 39 °C overnight.")
     stored = np.vstack([vectors for _, vectors in index.shards()])
     assert np.allclose(stored, embed(load_backbone(index.backbone), sentences), atol=1e-3)
-    found = find_neighbours(index, ["His knee hurts.", "He had a high temperature."])
+    found = neighbours_in(index, ["His knee hurts.", "He had a high temperature."])
     assert list(found.values()) == [["The left knee is swollen."], ["Fever of 39 °C overnight."]]

@@ -14,7 +14,7 @@ import torch
 from stand_ins import private_hub
 
 from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.models import _resuming
+from eara_nb.encoder import _training as _resuming
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = """

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb.data._leaks import find_leaks, warn_of_leaks
 from eara_nb.data._pairs import SENTENCES, read_pairs
+from eara_nb.data._splits import find_leaks, warn_of_leaks
 
 # Each row spells one sentence in several ways, so brute force compares row numbers and needs no folding of its own.
 SPELLINGS = [

@@ -25,8 +25,7 @@ from stand_ins import standing_in
 
 from eara_nb import PromptModel, SimilarityModel, load_dataset
 from eara_nb.data._files import bundled
-from eara_nb.tools._arguments import build_parser
-from eara_nb.tools._cli import main
+from eara_nb.tools._cli import build_parser, main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -234,7 +233,7 @@ def anchors_of(file):
 
 def test_links_resolve():
     broken = []
-    for file in [*PAGES, *sorted(ROOT.glob("nbs/*.ipynb"))]:
+    for file in [*PAGES, *sorted(ROOT.glob("nbs/**/*.ipynb"))]:
         for link in inlines_of(file, "link_open", "image"):
             url = urlsplit(unquote(link.attrGet("href") or link.attrGet("src")))
             target = file.parent / url.path if url.path else file

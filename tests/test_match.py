@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import InputError, load_model, match, read_corpus, read_pairs
-from eara_nb.tools import _match, _shelf
+from eara_nb.tools import _match
+from eara_nb.tools import _match as _shelf
 from eara_nb.tools._cli import main
 
 STORED = Path(__file__).parent / "stored"

@@ -23,14 +23,16 @@ from eara_nb import (
     load_dataset,
     load_model,
 )
-from eara_nb.encoder import _forward
+from eara_nb.encoder import _forward, _training
+from eara_nb.encoder._alignment import regularizer
 from eara_nb.encoder._forward import encode
-from eara_nb.entities._regularizer import regularizer
-from eara_nb.models import _similarity, _teaching, _training
+from eara_nb.models import _recipes as _teaching
+from eara_nb.models import _similarity
+from eara_nb.models._estimator import untrained_scores
 from eara_nb.models._inputs import Reader
-from eara_nb.models._judging import untrained_scores
-from eara_nb.retrieval import _index, _neighbours
-from eara_nb.study._gpu import random_pairs
+from eara_nb.retrieval import _index
+from eara_nb.retrieval import _index as _neighbours
+from eara_nb.study._timing import random_pairs
 
 PAIRS = load_dataset("sample").head(12)
 NOTES = ["Aspirin for chest pain. No fever. Insulin was stopped. The left knee is swollen."]

@@ -14,10 +14,10 @@ import pytest
 from mishaps import SEEDS, finish, kill, needs_fork, start
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
-from eara_nb.data._files import hash_files
-from eara_nb.data._work import working_in
+from eara_nb.data._files import hash_files, working_in
+from eara_nb.encoder import _training
+from eara_nb.encoder import _training as _resuming
 from eara_nb.entities._spans import Span
-from eara_nb.models import _resuming, _training
 from eara_nb.study._protocols import OutOfFold
 from eara_nb.study._runner import Study, plan, run_file, run_study
 from eara_nb.tools._cli import main

@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from eara_nb import PromptModel, SimilarityModel, load_dataset, tag
-from eara_nb.entities._spans import PAPER_TYPES
-from eara_nb.models import _teaching
+from eara_nb.eara._matrix import PAPER_TYPES
+from eara_nb.models import _recipes as _teaching
 
 RATE, EPOCHS, BATCH = 1e-3, 2, 5
 SETTINGS = {"folds": 1, "epochs": EPOCHS, "learning_rate": RATE, "batch_size": BATCH, "dropout": 0, "symmetric": False}

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from eara_nb.data._files import InputError
 from eara_nb.entities._spans import Span
 from eara_nb.paraphrase._glossary import Glossary, add_paraphrases, default_glossary
-from eara_nb.paraphrase._insertion import Insertion, checked_insertions, insert, shift_spans
-from eara_nb.paraphrase._sources import read_glossary
-from eara_nb.paraphrase._wiktionary import read_wiktionary
+from eara_nb.paraphrase._sources import read_glossary, read_wiktionary
+from eara_nb.paraphrase._terms import Insertion, checked_insertions, insert, shift_spans
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 

@@ -21,8 +21,7 @@ from eara_nb.study import _protocols
 from eara_nb.study._baselines import Baseline
 from eara_nb.study._catalogue import CATALOGUE, GATED, Options, build_study
 from eara_nb.study._protocols import Draws, Holdout, OutOfFold
-from eara_nb.study._runner import Search, Study, plan, run_file, run_study
-from eara_nb.study._runs import Probe
+from eara_nb.study._runner import Probe, Search, Study, plan, run_file, run_study
 from eara_nb.study._summaries import class_measures, load_summary, score_measures, summarise
 from eara_nb.study._verdicts import verdict
 from eara_nb.tools._reproduce import add_reproduce_arguments, reproduce_command

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb.data._files import InputError, bundled
-from eara_nb.entities._lexicon import NO_ENTITY, Lexicon, fold, name_key, split_words
-from eara_nb.entities._obo import read_obo
-from eara_nb.entities._spans import TYPES, Span, checked_spans, longest_first
+from eara_nb.eara._matrix import TYPES
+from eara_nb.entities._lexicon import NO_ENTITY, Lexicon, fold, name_key, read_obo, split_words
+from eara_nb.entities._spans import Span, checked_spans, longest_first
 from eara_nb.entities._tagger import Tagger, default_tagger, read_terms, tag
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from eara_nb import InputError, SimilarityModel, Tagger, read_pairs
 from eara_nb.data._corpora import read_corpus
-from eara_nb.entities._spans import PAPER_TYPES
+from eara_nb.eara._matrix import PAPER_TYPES
 
 FOUND = {
     "Denies": ("Predicate", "predicate"),

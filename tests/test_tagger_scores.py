@@ -1,8 +1,7 @@
 import pytest
 
 from eara_nb.data._files import bundled, read_record
-from eara_nb.entities._tagger import Tagger
-from eara_nb.entities._tagger_scores import score_tagger
+from eara_nb.entities._tagger import Tagger, score_tagger
 
 
 def stored():
