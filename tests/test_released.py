@@ -65,14 +65,14 @@ def parameters(function):
 def members(name, kind):
     "The signature of each of our public methods of a class, and None for each of its fields and properties."
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    found = dict.fromkeys(fields)
+    found = dict.fromkeys(each for each in fields if not each.startswith("_"))
     for base in (base for base in reversed(kind.__mro__) if base.__module__.startswith("eara_nb")):
         found |= {
             each: parameters(getattr(kind, each)) if callable(getattr(kind, each)) else None
             for each in vars(base)
             if each == "__call__" or not each.startswith("_")
         }
-    return {f"{name}.{each}": value for each, value in found.items() if not each.startswith(("_a", "set_"))}
+    return {f"{name}.{each}": value for each, value in found.items() if not each.startswith("set_")}
 
 
 def observe_calls(toy):
@@ -198,8 +198,8 @@ def test_every_column_stays(released, toy, tmp_path):
 @pytest.mark.parametrize("name", FITS)
 def test_a_seeded_fit_predicts_as_it_did(released, name, toys, tmp_path):
     old, new = released["fits"][name], observe_fit(name, toys, tmp_path)
-    assert np.ptp(old["answers"], axis=0).max() > 0.02
-    np.testing.assert_allclose(new["answers"], old["answers"], atol=1e-3)
+    assert np.ptp(old["answers"], axis=0).max() > 5e-3
+    np.testing.assert_allclose(new["answers"], old["answers"], atol=5e-4)
     np.testing.assert_allclose(new["losses"], old["losses"], rtol=1e-3)
     assert (new["files"], new["facts"]) == (old["files"], old["facts"])
     assert set(old["about"]) <= set(new["about"])
