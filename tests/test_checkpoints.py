@@ -33,7 +33,7 @@ def check_against_transformers(name):
     encoder, batch, close = backbone.encoder(), collate(rows), {"atol": 1e-4, "rtol": 1e-4}
     real, states = batch.real, expected.last_hidden_state
     assert real.shape[1] > 128
-    padded, (logits,) = encoder([batch], watch=1)  # one padded batch, as on a GPU
+    padded, (logits,) = encoder([batch], logits_at=1)  # one padded batch, as on a GPU
     attention = (logits + batch.bias).softmax(-1)
     torch.testing.assert_close(padded, states[real], **close)
     torch.testing.assert_close(attention.transpose(1, 2)[real], expected.attentions[1].transpose(1, 2)[real], **close)

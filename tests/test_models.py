@@ -136,7 +136,7 @@ def test_training_moves_attention_toward_the_target(kind, toy):
         model = fitted(kind, toy, changes, training, alignment=True, tagger=tagger)
         (network,), reader = model.networks_, Reader(model._reader.vocabulary, tagger)
         rows = [row for pair in reader.pairs(texts[16:], network.prefixes) for row in network.rows(pair)]
-        return encode(network.encoder, rows, watch=regularizer(model.settings_, network.encoder.shape)).watched
+        return encode(network.encoder, rows, hook=regularizer(model.settings_, network.encoder.shape)).measured
 
     assert misalignment(20) < 0.7 * misalignment(0)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..data._files import InputError
 from ..eara._matrix import FIRST_ENTITY, START, mark_tokens, type_code
 from ..eara._regularizer import alignment_loss
-from ._forward import Architecture, Batch, Watch
+from ._forward import Architecture, AttentionHook, Batch
 from ._tokens import Pieces
 
 # %% ../../nbs/7_engine/06_alignment.ipynb #c5143794
@@ -74,8 +74,8 @@ def _measure(logits: Tensor, batch: Batch, settings: Alignment, loss: Regularize
     return value.reshape(1).expand(len(logits))
 
 
-def regularizer(settings: Alignment, shape: Architecture, loss: Regularizer | None = None) -> Watch:
-    "The `Watch` that makes `encode` return L_align, or the mean of a user's `loss`."
+def regularizer(settings: Alignment, shape: Architecture, loss: Regularizer | None = None) -> AttentionHook:
+    "The `AttentionHook` that makes `encode` return L_align, or the mean of a user's `loss`."
     layer, heads = settings.align_layer, settings.align_heads or ()
     if not 1 <= abs(layer) <= shape.layers:
         raise InputError(f"align_layer is {layer}, and this backbone has layers 1 to {shape.layers}.")
@@ -84,4 +84,4 @@ def regularizer(settings: Alignment, shape: Architecture, loss: Regularizer | No
     measure = partial(
         _measure, settings=settings, loss=partial(_entity_loss, settings=settings) if loss is None else loss
     )
-    return Watch(layer - 1 if layer > 0 else shape.layers + layer, measure)
+    return AttentionHook(layer - 1 if layer > 0 else shape.layers + layer, measure)

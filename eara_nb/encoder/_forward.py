@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['ACTIVATIONS', 'BUCKETS', 'Batch', 'collate', 'by_length', 'collate_group', 'Architecture', 'dropout',
            'distance_buckets', 'split_heads', 'logits_of', 'weights_of', 'attend', 'attend_from', 'Layer', 'Encoder',
-           'Watch', 'Encoded', 'encode', 'encode_focus', 'padded_states', 'Int8Linear', 'half_type', 'fast_type',
-           'sped_up']
+           'AttentionHook', 'Encoded', 'encode', 'encode_focus', 'padded_states', 'Int8Linear', 'half_type',
+           'fast_type', 'sped_up']
 
 # %% ../../nbs/7_engine/02_forward.ipynb #ade84504
 import copy
@@ -246,25 +246,25 @@ class Encoder(nn.Module):
         return dropout(x, self.shape.dropout * self.training)
 
     def forward(
-        self, batches: Sequence[Batch], watch: int | None = None, focus_only: bool = False
+        self, batches: Sequence[Batch], logits_at: int | None = None, focus_only: bool = False
     ) -> tuple[Tensor, list[Tensor]]:
-        "The final states, and each batch's attention logits in the layer whose index is `watch`."
+        "The final states, and each batch's attention logits in the layer whose index is `logits_at`."
         x = self.words(torch.cat([b.ids for b in batches])) + self.positions(torch.cat([b.positions for b in batches]))
         if self.segments is not None:
             x = x + self.segments(torch.cat([b.segments for b in batches]))
-        x, watched, relative = self.dropout(self.norm(x)), [], None
+        x, measured, relative = self.dropout(self.norm(x)), [], None
         if self.distances is not None:
             longest = max(batch.real.shape[1] for batch in batches)
             relative = self.distances(distance_buckets(longest, self.device)).permute(2, 0, 1).contiguous()
         with torch.autocast(self.device.type, self.half_type, enabled=self.half_type is not None):
             for index, layer in enumerate(self.layers):
-                if index == watch:
-                    watched = cast(Layer, layer).logits(x, batches, relative)
+                if index == logits_at:
+                    measured = cast(Layer, layer).logits(x, batches, relative)
                 x = layer(x, batches, focus_only and index == len(self.layers) - 1, relative)
-        return x.float(), watched
+        return x.float(), measured
 
 # %% ../../nbs/7_engine/02_forward.ipynb #82e64429
-class Watch(NamedTuple):
+class AttentionHook(NamedTuple):
     "A layer's index, and a function from its logits to one number per row."
 
     layer: int
@@ -272,14 +272,16 @@ class Watch(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    "Final states, and the mean of what was watched (0 if nothing was)."
+    "Final states, and the mean of the hook's values (0 without one)."
 
     states: Tensor  # (tokens, width), or (rows, width) for the focus alone
     starts: list[int]  # where each row begins in `states`
-    watched: Tensor
+    measured: Tensor
 
 
-def encode(encoder: Encoder, rows: Sequence[Row], focus_only: bool = False, watch: Watch | None = None) -> Encoded:
+def encode(
+    encoder: Encoder, rows: Sequence[Row], focus_only: bool = False, hook: AttentionHook | None = None
+) -> Encoded:
     "Run `encoder` on `rows`, at least one."
     # A CPU is fastest while a group's activations stay in its cache; a GPU wants large groups.
     budget = 1024 if encoder.device.type == "cpu" else 16384
@@ -287,22 +289,22 @@ def encode(encoder: Encoder, rows: Sequence[Row], focus_only: bool = False, watc
     # block this large come and go. The block is never touched, so it costs nothing.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     parts, starts, filled = [], [0] * len(rows), 0
-    watched = torch.zeros((), device=encoder.device)
+    measured = torch.zeros((), device=encoder.device)
     for group in by_length([len(row.ids) for row in rows], budget):
         batches = collate_group([rows[i] for i in group], encoder.device)
-        states, logits = encoder(batches, watch.layer if watch else None, focus_only)
+        states, logits = encoder(batches, hook.layer if hook else None, focus_only)
         parts.append(states)
-        if watch:
-            watched = watched + torch.cat(list(map(watch.measure, logits, batches))).sum() / len(rows)
+        if hook:
+            measured = measured + torch.cat(list(map(hook.measure, logits, batches))).sum() / len(rows)
         for i in group:
             starts[i], filled = filled, filled + (1 if focus_only else len(rows[i].ids))
-    return Encoded(torch.cat(parts), starts, watched)
+    return Encoded(torch.cat(parts), starts, measured)
 
 # %% ../../nbs/7_engine/02_forward.ipynb #1587a61f
-def encode_focus(encoder: Encoder, rows: Sequence[Row], watch: Watch | None = None) -> tuple[Tensor, Tensor]:
-    "The state at each row's focus, `(rows, width)` and in order, and the mean of what was watched."
-    states, starts, watched = encode(encoder, rows, focus_only=True, watch=watch)
-    return states.index_select(0, torch.tensor(starts).to(states.device, non_blocking=True)), watched
+def encode_focus(encoder: Encoder, rows: Sequence[Row], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
+    "The state at each row's focus, `(rows, width)` and in order, and the mean of the hook's values."
+    states, starts, measured = encode(encoder, rows, focus_only=True, hook=hook)
+    return states.index_select(0, torch.tensor(starts).to(states.device, non_blocking=True)), measured
 
 
 def padded_states(encoded: Encoded, rows: Sequence[Row], chosen: Sequence[int]) -> tuple[Tensor, Batch]:

@@ -31,7 +31,7 @@ class Stored(NamedTuple):
     shape: Architecture
     vocabulary: Vocabulary
     weights: dict[str, Tensor]
-    lists: dict[str, Any]  # the states of the tagger, the glossary and the wordbook, by those names
+    lists: dict[str, Any]  # the states of the tagger, the glossary and the concept table ("wordbook")
     companion: "Stored | None" = None  # a prompt model's second encoder
 
 

@@ -25,7 +25,7 @@ class Pieces(NamedTuple):
     ids: list[int]
     offsets: list[tuple[int, int]]
     types: list[int]
-    asides: list[int]
+    paraphrases: list[int]
 
 
 def select(pieces: Pieces, kept: Iterable[int]) -> Pieces:
@@ -36,7 +36,7 @@ def select(pieces: Pieces, kept: Iterable[int]) -> Pieces:
         [pieces.ids[i] for i in kept],
         [pieces.offsets[i] for i in kept],
         [pieces.types[i] for i in kept],
-        [pieces.asides[i] for i in kept],
+        [pieces.paraphrases[i] for i in kept],
     )
 
 # %% ../../nbs/7_engine/01_tokens.ipynb #b0a6bbe7
@@ -100,13 +100,13 @@ def make_room(sentences: Sequence[Pieces], room: int) -> tuple[list[Pieces], boo
         return kept, False
     if room < len(kept):
         raise InputError("max_length leaves no room for the sentences. Raise it.")
-    lengths, asides = [len(s.ids) for s in kept], [Counter(filter(None, s.asides)) for s in kept]
-    while sum(lengths) > room and any(asides):
-        longer = max((i for i, left in enumerate(asides) if left), key=lengths.__getitem__)
-        lengths[longer] -= asides[longer].popitem()[1]  # the last paraphrase, and its number of pieces
+    lengths, paraphrases = [len(s.ids) for s in kept], [Counter(filter(None, s.paraphrases)) for s in kept]
+    while sum(lengths) > room and any(paraphrases):
+        longer = max((i for i, left in enumerate(paraphrases) if left), key=lengths.__getitem__)
+        lengths[longer] -= paraphrases[longer].popitem()[1]  # the last paraphrase, and its number of pieces
     for done, i in enumerate(sorted(range(len(kept)), key=lengths.__getitem__)):
         share = min(lengths[i], room // (len(kept) - done))
-        staying = (at for at, aside in enumerate(kept[i].asides) if not aside or aside in asides[i])
+        staying = (at for at, aside in enumerate(kept[i].paraphrases) if not aside or aside in paraphrases[i])
         kept[i], room = select(kept[i], islice(staying, share)), room - share
     return kept, True
 

@@ -9,8 +9,8 @@ __all__ = ['Fact', 'CLASHES', 'Facts', 'facts_of', 'clashes']
 import re
 from collections.abc import Iterator, Sequence
 
+from ._concepts import DRUG, Word
 from ._tagger import word_type
-from ._wordbook import DRUG, Word
 
 # %% ../../nbs/6_words/05_clashes.ipynb #49922e80
 Fact = tuple[str, str, object]

@@ -423,7 +423,7 @@ def _open_list(name: str, files: dict[str, Path], read: Callable[..., Iterable[N
 
 def compile_sources(sources: Iterable[Source]) -> tuple[dict[str, str], dict[str, str]]:
     "The sources' entries, where an earlier source wins, and the hash of each file that they came from."
-    code = {name: file_hash(package_file("eara_nb", f"entities/_{name}.py")) for name in ("obo", "lexicon", "sources")}
+    code = {name: file_hash(package_file("eara_nb", f"entities/_{name}.py")) for name in ("lexicon",)}
     entries: dict[str, str] = {}
     resources: dict[str, str] = {}
     for source in reversed(list(sources)):

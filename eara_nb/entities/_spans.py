@@ -20,7 +20,6 @@ from defusedxml import DefusedXmlException, ElementTree
 from ..data._files import InputError, PathLike
 from ..data._sentences import MARK, split_sentences
 from ..data._text import DEEPEST, LONGEST_LINE, file_kind, first_bytes, open_bytes
-from ..eara._matrix import TYPES
 
 # %% ../../nbs/6_words/01_spans.ipynb #6e64cea0
 class Span(NamedTuple):
@@ -61,8 +60,8 @@ def as_span(item: Any, length: int) -> Span:
         raise InputError("A span's start and end must be whole numbers.")
     if not 0 <= start < end <= length:
         raise InputError(f"The span {start}:{end} is empty or outside its text of {length} characters.")
-    if kind not in TYPES:
-        raise InputError(f"The span {start}:{end} has an unknown type. Use one of: {', '.join(TYPES)}.")
+    if not isinstance(kind, str) or not kind.strip() or kind in ("[CLS]", "[SEP]"):
+        raise InputError(f"The span {start}:{end} needs a type: any name but [CLS] and [SEP], or O for no entity.")
     return Span(int(start), int(end), str(kind))
 
 # %% ../../nbs/6_words/01_spans.ipynb #0caedbf1
@@ -71,7 +70,8 @@ def checked_spans(tagger: Callable[[str], Iterable[Any]], text: str) -> list[Spa
     found = tagger(text)
     if not isinstance(found, Iterable):
         raise InputError(f"A tagger must return a list of spans, not {type(found).__name__}.")
-    return longest_first(as_span(item, len(text)) for item in found)
+    spans = (as_span(item, len(text)) for item in found)
+    return longest_first(span for span in spans if span.type not in ("O", "none"))
 
 # %% ../../nbs/6_words/01_spans.ipynb #dc4a9d72
 CTAKES_TYPES = {  # of two spans on the same words, the earlier type wins

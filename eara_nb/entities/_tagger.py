@@ -248,6 +248,8 @@ def read_spans(spans: ReadySpans) -> dict[str, list[Span]]:
             found = _trimmed(text, [as_span(item, len(text)) for item in items])
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        if any(span.type not in TYPES for span in found):
+            raise InputError(f"{where}: a span has an unknown type. Use one of: {', '.join(TYPES)}.")
         if ready.setdefault(text.strip(), found) != found:
             raise InputError(f"{where}: this text was given before with other spans.")
     if not ready:

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..eara._matrix import CODES, FIRST_ENTITY
-from ..encoder._forward import Encoder, Watch, by_length, encode
+from ..encoder._forward import AttentionHook, Encoder, by_length, encode
 from ..encoder._tokens import Row, Vocabulary, single_row
 from ..entities._clashes import CLASHES, clashes
-from ..entities._wordbook import Wordbook
+from ..entities._concepts import ConceptTable
 from ._inputs import Network, Pair, once
 from ._matching import Sentence, Side, grids, match, read_sentence, sides_of
 
@@ -134,12 +134,12 @@ class BiEncoder(Network):
         encoder: Encoder,
         vocabulary: Vocabulary,
         max_length: int,
-        wordbook: Wordbook,
+        concept_table: ConceptTable,
         concepts: bool,
         clashes: bool,
     ) -> None:
         super().__init__(encoder, vocabulary, max_length)
-        self.wordbook, self.concepts, self.clashes = wordbook, concepts, clashes
+        self.concept_table, self.concepts, self.clashes = concept_table, concepts, clashes
         columns = sum(_NARROW) + 2 * encoder.shape.width
         for name, size in (("centre", 3), ("spread", 3), ("head", columns), ("bias", 1)):
             self.register_buffer(name, torch.ones(size))
@@ -158,9 +158,9 @@ class BiEncoder(Network):
     def score(self, features: Tensor) -> Tensor:
         return self.design(features) @ self.head[:, None] + self.bias
 
-    def forward(self, pairs: Sequence[Pair], watch: Watch | None = None) -> tuple[Tensor, Tensor]:
-        features, watched = _features(self, pairs, watch)
-        return self.score(features), watched
+    def forward(self, pairs: Sequence[Pair], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
+        features, measured = _features(self, pairs, hook)
+        return self.score(features), measured
 
     def guess_head(self) -> float:
         "With no labels, take the priors' means and the measures' usual spread. Return the slope to a 0 to 1 scale."
@@ -182,17 +182,17 @@ class BiEncoder(Network):
         return fitted.held_out[:, 0]
 
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #7a2a11b3
-def _features(twin: BiEncoder, pairs: Sequence[Pair], watch: Watch | None) -> tuple[Tensor, Tensor]:
-    known: dict[tuple[str, Row], Sentence] = once(dict, "sentences", twin.wordbook, twin.max_length)
+def _features(twin: BiEncoder, pairs: Sequence[Pair], hook: AttentionHook | None) -> tuple[Tensor, Tensor]:
+    known: dict[tuple[str, Row], Sentence] = once(dict, "sentences", twin.concept_table, twin.max_length)
     read, place = [], dict[Row, int]()
     for pair in pairs:
         keys = [(pieces.text, row) for pieces, row in zip(pair, twin.rows(pair), strict=True)]
         for key, pieces in zip(keys, pair, strict=True):
             place.setdefault(key[1], len(place))
             if key not in known:
-                known[key] = read_sentence(pieces, twin.wordbook, twin.frame, twin.max_length)
+                known[key] = read_sentence(pieces, twin.concept_table, twin.frame, twin.max_length)
         read.append([known[key] for key in keys])
-    encoded = encode(twin.encoder, list(place), watch=watch)
+    encoded = encode(twin.encoder, list(place), hook=hook)
     groups, parts = list(by_length([max(len(a.owners), len(b.owners)) for a, b in read], 2048)), []
     for group in groups:
         sentences = [read[i][side] for side in (0, 1) for i in group]
@@ -200,7 +200,7 @@ def _features(twin: BiEncoder, pairs: Sequence[Pair], watch: Watch | None) -> tu
         a, b = (Side(*(field.chunk(2)[side] for field in both)) for side in (0, 1))
         flags = twin.tensor([clashes(read[i][0].facts, read[i][1].facts) for i in group]) * twin.clashes
         parts.append(compare(a, b, flags, twin.concepts))
-    return torch.cat(parts).index_select(0, twin.tensor(np.argsort(np.concatenate(groups))).long()), encoded.watched
+    return torch.cat(parts).index_select(0, twin.tensor(np.argsort(np.concatenate(groups))).long()), encoded.measured
 
 
 @torch.no_grad()

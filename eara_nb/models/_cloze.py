@@ -19,7 +19,7 @@ from ..data._files import InputError, PathLike
 from ..data._pairs import where
 from ..encoder._backbones import locate, opening
 from ..encoder._embeddings import mean_vector
-from ..encoder._forward import ACTIVATIONS, Encoder, Watch, encode, encode_focus, padded_states
+from ..encoder._forward import ACTIVATIONS, AttentionHook, Encoder, encode, encode_focus, padded_states
 from ..encoder._templates import Template, label_ids
 from ..encoder._tokens import Row, Vocabulary, single_row
 from ._bi_encoder import Floats, fit_ridge, scaled
@@ -50,10 +50,10 @@ class Cloze(Network):
     def rows(self, pair: Pair) -> list[Row]:
         return [self.template.row(*pair, self.max_length)]
 
-    def forward(self, pairs: Sequence[Pair], watch: Watch | None = None) -> tuple[Tensor, Tensor]:
-        states, watched = encode_focus(self.encoder, [self.rows(pair)[0] for pair in pairs], watch)
+    def forward(self, pairs: Sequence[Pair], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
+        states, measured = encode_focus(self.encoder, [self.rows(pair)[0] for pair in pairs], hook)
         states = self.dense(states)
-        return self.labels(self.norm(states if self.classifier else self.activation(states))), watched
+        return self.labels(self.norm(states if self.classifier else self.activation(states))), measured
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #fcbf1780
 Label = str | int | float
@@ -155,7 +155,7 @@ class Companion(Network):
         ].unbind(1)
         return torch.cat([(a * b).sum(1, keepdim=True), a, b], dim=1)
 
-    def forward(self, pairs: Sequence[Pair], watch: Watch | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, pairs: Sequence[Pair], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
         return self.features(pairs) @ self.head + self.bias, self.tensor(0)
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #19d3917f

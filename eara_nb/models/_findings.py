@@ -25,9 +25,9 @@ from ..encoder._alignment import regularizer
 from ..encoder._forward import collate, encode
 from ..encoder._tokens import Pieces, Row
 from ..entities._clashes import CLASHES, Facts, clashes
+from ..entities._concepts import DRUG
 from ..entities._spans import Span, checked_spans
 from ..entities._tagger import default_tagger
-from ..entities._wordbook import DRUG
 from ._bi_encoder import BiEncoder, compare
 from ._estimator import CutWarning, PairModel, texts_of
 from ._inputs import Network, Pair
@@ -157,7 +157,7 @@ class Pairing(NamedTuple):
 @torch.inference_mode()
 def by_matching(twin: BiEncoder, pair: Pair) -> Pairing:
     "How the twin network pairs the words, and what it makes of them."
-    read = [read_sentence(pieces, twin.wordbook, twin.frame, twin.max_length) for pieces in pair]
+    read = [read_sentence(pieces, twin.concept_table, twin.frame, twin.max_length) for pieces in pair]
     encoded = encode(twin.encoder, [sentence.row for sentence in read])
     a, b = (sides_of(encoded, [sentence], [start]) for sentence, start in zip(read, encoded.starts, strict=True))
     words = []

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..eara._matrix import PAPER_TYPES, TYPES, mark_tokens
 from ..encoder._alignment import with_types
-from ..encoder._forward import Encoder, Watch
+from ..encoder._forward import AttentionHook, Encoder
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._spans import TaggerLike, checked_spans
 from ..paraphrase._terms import GlossaryLike, Insertion, bridges, checked_insertions, insert, shift_spans
@@ -74,7 +74,7 @@ class Reader:
         for (text, found), (_, added), pieces in zip(new, explained, split, strict=True):
             if added:
                 pieces = pieces._replace(
-                    asides=mark_tokens(pieces.offsets, ((*span, n) for n, span in enumerate(added, 1)))
+                    paraphrases=mark_tokens(pieces.offsets, ((*span, n) for n, span in enumerate(added, 1)))
                 )
             if self.tagger:
                 spans = [span for span in checked_spans(self.tagger, text) if span.type in types]
@@ -117,8 +117,8 @@ class Network(nn.Module):
         "What the encoder reads for `pair`."
         raise NotImplementedError
 
-    def forward(self, pairs: Sequence[Pair], watch: Watch | None = None) -> tuple[Tensor, Tensor]:
-        "Outputs as `(pairs, outputs)`, and the mean of what was watched."
+    def forward(self, pairs: Sequence[Pair], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
+        "Outputs as `(pairs, outputs)`, and the mean of the hook's values."
         raise NotImplementedError
 
     def cuts(self, pair: Pair) -> bool:

@@ -11,8 +11,8 @@ import torch
 from ..data._files import PathLike
 from ..encoder._forward import Encoder
 from ..encoder._storage import read_model
+from ..entities._concepts import ConceptTable
 from ..entities._spans import TaggerLike
-from ..entities._wordbook import Wordbook
 from ._cloze import Companion
 from ._estimator import fill, revive
 from ._prompt import PromptModel
@@ -40,7 +40,7 @@ def load_model(
     about = stored.record["about"]
     if about["method"] == "eara":
         scorer = SimilarityModel(retrieval=about["retriever"] is not None, device=device, fast=fast)
-        scorer._wordbook = Wordbook(stored.lists["wordbook"]) if about["wordbook"] else None
+        scorer._concept_table = ConceptTable(stored.lists["wordbook"]) if about["wordbook"] else None
         return revive(scorer, stored, tagger, glossary)
     labels = about["labels"]
     words = dict(zip(labels.get("classes", ("low", "high")), labels["words"], strict=True))

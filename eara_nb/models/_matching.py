@@ -19,7 +19,7 @@ from ..eara._matrix import CODES, FIRST_ENTITY, OUTSIDE, mark_tokens
 from ..encoder._forward import Encoded
 from ..encoder._tokens import Frame, Pieces, Row, make_room, single_row
 from ..entities._clashes import Facts, facts_of
-from ..entities._wordbook import Wordbook
+from ..entities._concepts import ConceptTable
 
 # %% ../../nbs/3_models/01_word_matching.ipynb #5787a3cf
 EMPHASIS = 1.25  # of an entity's words
@@ -37,10 +37,10 @@ class Sentence(NamedTuple):
     facts: Facts
 
 
-def read_sentence(pieces: Pieces, wordbook: Wordbook, frame: Frame, max_length: int) -> Sentence:
+def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max_length: int) -> Sentence:
     "Only the words that fit in `max_length` tokens count."
     (kept,), _ = make_room([pieces], max_length - 2)
-    words = wordbook(kept.text[: kept.offsets[-1][1]] if kept.ids else "")
+    words = concept_table(kept.text[: kept.offsets[-1][1]] if kept.ids else "")
     marks = mark_tokens(kept.offsets, ((word.start, word.end, number) for number, word in enumerate(words, 1)))
     types = {mark: kind for mark, kind in zip(marks, kept.types, strict=True) if mark}
     place, words = {mark: number for number, mark in enumerate([0, *types])}, [words[mark - 1] for mark in types]

@@ -25,7 +25,7 @@ from ..data._pairs import as_pairs, numeric_labels
 from ..encoder._alignment import regularizer
 from ..encoder._backbones import Backbone, load_backbone, load_masked_lm_head
 from ..encoder._embeddings import choose_device
-from ..encoder._forward import Encoder, Watch
+from ..encoder._forward import AttentionHook, Encoder
 from ..encoder._storage import Stored
 from ..encoder._templates import PAPER_TEMPLATE, Template
 from ..encoder._tokens import Vocabulary
@@ -143,14 +143,14 @@ def _logits(model: PairModel, cloze: Cloze, reader: Reader, pairs: pd.DataFrame)
 
 
 def _tune(
-    model: PairModel, cloze: Cloze, reader: Reader, watch: Watch | None, pairs: pd.DataFrame, held: pd.DataFrame
+    model: PairModel, cloze: Cloze, reader: Reader, hook: AttentionHook | None, pairs: pd.DataFrame, held: pd.DataFrame
 ) -> None:
     "Train `cloze` on `pairs`, and validate on `held` if there are any."
     settings, labels, history = model.settings_, model.about_["labels"], model.about_["history"]
     examples, targets = reader.pairs(texts_of(pairs), cloze.prefixes), _targets(pairs, labels)
 
     def loss(batch: list[int]) -> Tensor:
-        logits, misalignment = cloze.forward([examples[i] for i in batch], watch)
+        logits, misalignment = cloze.forward([examples[i] for i in batch], hook)
         return F.cross_entropy(logits, cloze.tensor(targets[batch])) + misalignment * float(settings.align_weight)
 
     def validate() -> float | None:
@@ -164,7 +164,7 @@ def _tune(
 
 
 def _unseen_logits(
-    model: PairModel, cloze: Cloze, reader: Reader, watch: Watch | None, pairs: pd.DataFrame, held: pd.DataFrame
+    model: PairModel, cloze: Cloze, reader: Reader, hook: AttentionHook | None, pairs: pd.DataFrame, held: pd.DataFrame
 ) -> Floats:
     "Tune `cloze` in parts, and return each pair's logits from the copy that did not train on it."
     if not model.settings_.tunes:
@@ -174,7 +174,7 @@ def _unseen_logits(
         cloze,
         parts,
         model.seed,
-        tune=lambda copy, number: _tune(model, copy, reader, watch, pairs.iloc[parts[number][0]], held),
+        tune=lambda copy, number: _tune(model, copy, reader, hook, pairs.iloc[parts[number][0]], held),
         read=lambda copy, rows: _logits(model, copy, reader, pairs.iloc[rows]),
     )
 
@@ -203,7 +203,7 @@ def _calibrate(labels: dict[str, Any], opinions: Floats, pairs: pd.DataFrame) ->
 
 # %% ../../nbs/3_models/07_prompt_model.ipynb #da0b2f3f
 def _teach(
-    model: PairModel, cloze: Cloze, reader: Reader, watch: Watch | None, pairs: pd.DataFrame, held: pd.DataFrame
+    model: PairModel, cloze: Cloze, reader: Reader, hook: AttentionHook | None, pairs: pd.DataFrame, held: pd.DataFrame
 ) -> None:
     "Tune `cloze` and fit the companion. What scoring and judging need goes into `about_`."
     labels, companion = model.about_["labels"], model._companion
@@ -212,12 +212,12 @@ def _teach(
     else:
         labels["baseline"] = companion and model.about_["companion"]["name"]
     if model.settings_.folds > 1:
-        opinions = [_unseen_logits(model, cloze, reader, watch, pairs, held)]
+        opinions = [_unseen_logits(model, cloze, reader, hook, pairs, held)]
         if companion:
             examples = Reader(companion.vocabulary).pairs(texts_of(pairs))
             opinions.append(fit_companion(companion, examples, _targets(pairs, labels), model.settings_.symmetric))
         return _calibrate(labels, np.stack(opinions), pairs)
-    _tune(model, cloze, reader, watch, pairs, held)
+    _tune(model, cloze, reader, hook, pairs, held)
     labels["calibration"] = [[1.0], 0.0]
     logits = _logits(model, cloze, reader, held) if len(held) else np.empty((0, len(labels["words"])))
     return _note_errors(labels, softmax(logits, 1), held)
@@ -229,7 +229,7 @@ def _fit(model: PairModel, pairs: pd.DataFrame, held: pd.DataFrame, folder: Path
     usual = MASKED_MODEL if model.recipe == "paper" else BACKBONES["classes" if "classes" in labels else "scores"]
     device, second = choose_device(model.device), _companion(model, settings)
     backbone = load_backbone(model.backbone or usual)
-    watch = regularizer(settings, backbone.shape) if model.alignment else None
+    hook = regularizer(settings, backbone.shape) if model.alignment else None
     reader = begin(model, pairs, backbone, settings, labels)
     model.about_ |= {"template": model.template, "history": []}
     model.about_["companion"] = second and {"name": second.name, "revision": second.revision}
@@ -240,7 +240,7 @@ def _fit(model: PairModel, pairs: pd.DataFrame, held: pd.DataFrame, folder: Path
         cloze.start(head)
         sizes = settings.max_length, len(labels["words"])
         model._companion = Companion(second.encoder(), second.vocabulary, *sizes).to(device) if second else None
-        _teach(model, cloze, reader, watch, pairs, held)
+        _teach(model, cloze, reader, hook, pairs, held)
     finish(model, [cloze], reader)
 
 # %% ../../nbs/3_models/07_prompt_model.ipynb #b49664d8

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from ..eara import eara_loss
 from ..encoder._backbones import Backbone
 from ..encoder._embeddings import Pooling
-from ..encoder._forward import Encoder, Watch, encode_focus
+from ..encoder._forward import AttentionHook, Encoder, encode_focus
 from ..encoder._tokens import Row, Vocabulary, pair_row
 from ..encoder._training import seeded, train
 from ._bi_encoder import BiEncoder, Floats, features_of
@@ -43,9 +43,9 @@ class CrossEncoder(Network):
     def rows(self, pair: Pair) -> list[Row]:
         return [pair_row(*pair, self.frame, self.max_length)]
 
-    def forward(self, pairs: Sequence[Pair], watch: Watch | None = None) -> tuple[Tensor, Tensor]:
-        states, watched = encode_focus(self.encoder, [self.rows(pair)[0] for pair in pairs], watch)
-        return self.score(self.encoder.dropout(self.activation(self.dense(states)))), watched
+    def forward(self, pairs: Sequence[Pair], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
+        states, measured = encode_focus(self.encoder, [self.rows(pair)[0] for pair in pairs], hook)
+        return self.score(self.encoder.dropout(self.activation(self.dense(states)))), measured
 
     def start(self, backbone: Backbone, labels: Floats) -> Tensor:
         "Set the head's first weights, and return the labels on the scale to train on."
@@ -60,11 +60,11 @@ def _cross_loss(
     pairs: Sequence[Pair],
     retrieved: Sequence[Sequence[Pair]],
     gold: Tensor,
-    watch: Watch | None,
+    hook: AttentionHook | None,
     weight: float,
 ) -> Tensor:
     "The squared error plus `weight` times L_align. `retrieved` has K pairs, or none, for each of `pairs`."
-    outputs, misalignment = scorer.forward([*pairs, *(pair for found in retrieved for pair in found)], watch)
+    outputs, misalignment = scorer.forward([*pairs, *(pair for found in retrieved for pair in found)], hook)
     scores, others = outputs[: len(pairs), 0], outputs[len(pairs) :, 0]
     return eara_loss(scores, gold, others if len(others) else None, misalignment, weight)
 
@@ -88,7 +88,7 @@ class Lesson(NamedTuple):
 
     settings: SimilaritySettings
     reader: Reader
-    watch: Watch | None
+    hook: AttentionHook | None
     texts: list[tuple[str, str]]
     labels: Floats
     retrieved: list[list[Pair]]  # K pairs, or none, for each training pair
@@ -142,7 +142,7 @@ def _teach_one(
             [pairs[i] for i in batch],
             [retrieved[i] for i in batch],
             gold,
-            lesson.watch,
+            lesson.hook,
             lesson.settings.align_weight,
         )
 
@@ -182,7 +182,7 @@ def _tune_twin(
 
     def loss(batch: list[int]) -> Tensor:
         chosen = torch.randperm(len(extras))[: -(-len(batch) // 4)].tolist()
-        scores, misalignment = twin.forward([*(pairs[i] for i in batch), *(extras[i] for i in chosen)], lesson.watch)
+        scores, misalignment = twin.forward([*(pairs[i] for i in batch), *(extras[i] for i in chosen)], lesson.hook)
         total = (
             F.mse_loss(scores[: len(batch), 0], twin.tensor(targets[rows][batch]))
             + settings.align_weight * misalignment

@@ -25,8 +25,8 @@ from ..encoder._forward import Encoder
 from ..encoder._storage import Stored
 from ..encoder._tokens import Vocabulary
 from ..encoder._training import checkpoints_in
+from ..entities._concepts import default_concept_table
 from ..entities._spans import TaggerLike
-from ..entities._wordbook import default_wordbook
 from ._bi_encoder import BiEncoder, Floats
 from eara_nb.models._estimator import (
     FEWEST_PAIRS,
@@ -141,7 +141,7 @@ def _teach(model: PairModel, backbone: Backbone, lesson: Lesson, parts: Parts) -
     guesses, gold = np.clip(taught.held_out, *labels["scale"]), lesson.labels[taught.unseen]
     labels |= {"line": taught.line, "bands": error_bands(guesses, gold), "baseline": backbone.name if twin else None}
     labels["held_out"] = score_report(gold, guesses) if len(gold) else None
-    model.about_ |= {"history": taught.history, "wordbook": model._wordbook.state["sha256"] if twin else None}
+    model.about_ |= {"history": taught.history, "wordbook": model._concept_table.state["sha256"] if twin else None}
     return taught.networks
 
 # %% ../../nbs/3_models/05_similarity_model.ipynb #26f883e7
@@ -153,14 +153,14 @@ def _fit(
     labels = np.concatenate([numeric_labels(pairs), numeric_labels(held)])
     choose_device(model.device)
     backbone = load_backbone(model.backbone or BACKBONES[model.recipe])
-    watch = regularizer(settings, backbone.shape) if model.alignment else None
+    hook = regularizer(settings, backbone.shape) if model.alignment else None
     reader = begin(model, pairs, backbone, settings, {"scale": scale})
-    model._wordbook = default_wordbook() if settings.network == "twin" else None
+    model._concept_table = default_concept_table() if settings.network == "twin" else None
     with sharing_work(), checkpoints_in(folder) as agree:
         last_look(model, pairs, held, backbone, reader, agree)
         retrieved = _consult(model, texts, [*_sentences(held), *exclude], backbone, reader)
         agree({"retrieved sentences": [[a.text, b.text] for found in retrieved for a, b in found]})
-        lesson = Lesson(settings, reader, watch, texts + texts_of(held), labels, retrieved, model.seed, model.verbose)
+        lesson = Lesson(settings, reader, hook, texts + texts_of(held), labels, retrieved, model.seed, model.verbose)
         finish(model, _teach(model, backbone, lesson, parts), reader)
 
 # %% ../../nbs/3_models/05_similarity_model.ipynb #8a09aec9
@@ -175,7 +175,7 @@ def _untrained(model: "SimilarityModel") -> "SimilarityModel":
     )
     labels = {"scale": (0.0, 1.0), "bands": error_bands(np.empty(0), np.empty(0)), "baseline": backbone.name}
     reader = begin(start, pd.DataFrame(columns=["sentence1", "sentence2"]), backbone, start._settings(), labels)
-    start._wordbook = default_wordbook()
+    start._concept_table = default_concept_table()
     twin = start._network(backbone.encoder(), backbone.vocabulary).to(choose_device(model.device)).eval()
     assert isinstance(twin, BiEncoder)
     start.about_["labels"] |= {"line": (twin.guess_head(), 0.0), "uncalibrated": True}
@@ -272,12 +272,12 @@ class SimilarityModel(PairModel):
 
     def _network(self, encoder: Encoder, vocabulary: Vocabulary) -> CrossEncoder | BiEncoder:
         settings = self.settings_
-        if self._wordbook:
+        if self._concept_table:
             return BiEncoder(
                 encoder,
                 vocabulary,
                 settings.max_length,
-                self._wordbook,
+                self._concept_table,
                 self.alignment and settings.concepts,
                 settings.clashes,
             )
@@ -285,7 +285,11 @@ class SimilarityModel(PairModel):
 
     def _stored(self) -> Stored:
         stored = super()._stored()
-        return stored._replace(lists=stored.lists | {"wordbook": self._wordbook.state}) if self._wordbook else stored
+        return (
+            stored._replace(lists=stored.lists | {"wordbook": self._concept_table.state})
+            if self._concept_table
+            else stored
+        )
 
     def _scores(self, pairs: pd.DataFrame) -> Floats:
         "The vote, and then each network's own scores: `(1 + networks, pairs)`."

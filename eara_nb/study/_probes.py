@@ -26,7 +26,7 @@ from torch import Tensor
 from ..data._metrics import Floats
 from ..eara._matrix import FIRST_ENTITY, PAPER_TYPES, SEPARATOR, START, entity_matrix, target_attention
 from ..encoder._backbones import load_backbone
-from ..encoder._forward import Batch, Watch, encode
+from ..encoder._forward import AttentionHook, Batch, encode
 from ..entities._spans import Span
 from ..entities._tagger import default_tagger
 from ..models._estimator import texts_of
@@ -121,7 +121,7 @@ class Look(NamedTuple):
 
 @torch.inference_mode()
 def look(networks: Sequence[Network], pair: Pair) -> Look:
-    "Watch networks that read both sentences in one row."
+    "Probe networks that read both sentences in one row."
     (row,), states, attention = networks[0].rows(pair), [], []
 
     def keep(logits: Tensor, batch: Batch) -> Tensor:
@@ -131,7 +131,7 @@ def look(networks: Sequence[Network], pair: Pair) -> Look:
     for network in networks:
         layers = network.encoder.layers
         hooks = [layer.register_forward_hook(lambda _, __, output: states.append(output[0])) for layer in layers]
-        encode(network.encoder, [row], focus_only=True, watch=Watch(len(layers) - 1, keep))
+        encode(network.encoder, [row], focus_only=True, hook=AttentionHook(len(layers) - 1, keep))
         for hook in hooks:
             hook.remove()
     by_layer = torch.stack(states).unflatten(0, (len(networks), -1)).transpose(0, 1).flatten(1)

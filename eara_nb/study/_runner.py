@@ -40,8 +40,8 @@ from eara_nb.data._files import (
 from ..data._pairs import pairs_hash
 from ..encoder._backbones import Backbone, load_backbone, locate
 from ..encoder._embeddings import SENTENCE_MODEL
+from ..entities._concepts import default_concept_table
 from ..entities._tagger import default_tagger
-from ..entities._wordbook import default_wordbook
 from ..models import _prompt, _similarity
 from ..models._estimator import texts_of
 from ..models._inputs import Reader, once, sharing_work
@@ -108,7 +108,7 @@ def made_from(model: Estimator, pairs: pd.DataFrame) -> dict[str, Any]:
         values["settings"] = asdict(model._settings())
         values["tagger"] = model.alignment is not False and model.tagger
         if values["settings"].get("network") == "twin":
-            values["wordbook"] = default_wordbook().state["sha256"]
+            values["wordbook"] = default_concept_table().state["sha256"]
         if isinstance(model, _prompt.PromptModel) and model.companion is None:
             values["companion"] = model.backbone is None and values["settings"]["folds"] > 1
     values["backbone"] = backbone_of(model, pairs)

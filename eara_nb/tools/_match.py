@@ -25,10 +25,10 @@ from ..data._corpora import read_collection
 from ..data._files import InputError
 from ..data._text import notice
 from ..eara._retriever import Vectors, find_neighbours
-from ..encoder._forward import Watch, by_length, encode
+from ..encoder._forward import AttentionHook, by_length, encode
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._clashes import Facts, clashes
-from ..entities._wordbook import default_wordbook
+from ..entities._concepts import default_concept_table
 from ..models._bi_encoder import BiEncoder, compare
 from ..models._estimator import CutWarning
 from ..models._inputs import Network, Pair, Reader, sharing_work
@@ -72,7 +72,7 @@ class Shelf(Network):
         return any(self.kept[id(pieces)].cut for pieces in pair)
 
     def _shelve(self, new: Sequence[Pieces]) -> None:
-        read = [read_sentence(pieces, self.twin.wordbook, self.frame, self.max_length) for pieces in new]
+        read = [read_sentence(pieces, self.twin.concept_table, self.frame, self.max_length) for pieces in new]
         encoded = encode(self.encoder, [each.row for each in read])
         side, known = sides_of(encoded, read, encoded.starts), len(self.keys)
         for i, (pieces, each) in enumerate(zip(new, read, strict=True)):
@@ -91,7 +91,7 @@ class Shelf(Network):
             self._shelve([new[i] for i in group])
         return [self.kept[id(pieces)] for pieces in sentences]
 
-    def forward(self, pairs: Sequence[Pair], watch: Watch | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, pairs: Sequence[Pair], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
         kept, scores = self.take([pieces for pair in pairs for pieces in pair]), self.tensor(np.empty((len(pairs), 1)))
         firsts, seconds = kept[::2], kept[1::2]
         for group in by_length([max(len(a.shares), len(b.shares)) for a, b in zip(firsts, seconds, strict=True)], 1024):
@@ -125,7 +125,7 @@ class Scorer:
             return
         lender = getattr(model, "_companion", None)
         self.reader = Reader(lender.vocabulary if lender else reader.vocabulary)
-        parts = (lender or network).encoder, self.reader.vocabulary, network.max_length, default_wordbook()
+        parts = (lender or network).encoder, self.reader.vocabulary, network.max_length, default_concept_table()
         self.shelf = Shelf(BiEncoder(*parts, concepts=False, clashes=False), self.reader.vocabulary)
 
     def _key(self, first: str, second: str) -> tuple[str, str]:
