@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from random_text import first_word, random_pairs
 
 from eara_nb import PromptModel, SimilarityModel, load_model
 from eara_nb.encoder._embeddings import choose_device
-from eara_nb.study._timing import first_word, random_pairs
 
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_text import random_pairs
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
@@ -32,7 +33,6 @@ from eara_nb.models._estimator import untrained_scores
 from eara_nb.models._inputs import Reader
 from eara_nb.retrieval import _index
 from eara_nb.retrieval import _index as _neighbours
-from eara_nb.study._timing import random_pairs
 
 PAIRS = load_dataset("sample").head(12)
 NOTES = ["Aspirin for chest pain. No fever. Insulin was stopped. The left knee is swollen."]
