@@ -16,7 +16,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 
 from . import _published as paper
-from ._catalogue import EARA, MASKED, NEITHER, NO_RETRIEVAL, SPELLING
+from ._catalogue import EARA, ENTITY_COUNTS, MASKED, NEITHER, NO_RETRIEVAL, ONLOOKERS, SPELLING, WORDS
 from eara_nb.study._exhibits import (
     NOT_RUN,
     Group,
@@ -30,7 +30,6 @@ from eara_nb.study._exhibits import (
     ticks,
     used,
 )
-from ._probes import ENTITY_COUNTS, ONLOOKERS, WORDS
 
 # %% ../../nbs/8_studies/10_eara_exhibits.ipynb #eb9c6aba
 ABLATIONS = ("eara-biosses", "eara-ebmsass", "eara-default", "eara-n2c2")
