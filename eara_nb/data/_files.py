@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'WORK_VERSION', 'InputError', 'check_unused', 'atomic_file', 'atomic_folder', 'write_record',
-           'read_record', 'file_hash', 'value_hash', 'hash_files', 'check_files', 'bundled', 'cache_dir', 'Work',
-           'unfinished', 'BusyError', 'working_in']
+           'read_record', 'file_hash', 'value_hash', 'hash_files', 'check_files', 'bundled', 'cache_dir', 'Cache',
+           'Work', 'unfinished', 'BusyError', 'working_in']
 
 # %% ../../nbs/5_data/01_files.ipynb #443de6e7
 import errno
@@ -14,12 +14,12 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import platformdirs
 from filelock import FileLock, Timeout
@@ -165,6 +165,23 @@ def bundled(name: str) -> Path:
 def cache_dir() -> Path:
     "The folder for downloads and compiled word lists: `EARA_CACHE`, or the system's usual place. It may not exist yet."
     return Path(os.environ.get("EARA_CACHE") or platformdirs.user_cache_dir("eara_nb"))
+
+# %% ../../nbs/5_data/01_files.ipynb #5210eafc
+_Value = TypeVar("_Value")
+
+
+class Cache:
+    "Results that the steps of one job share."
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[object, object]] = {}
+
+    def get(self, compute: Callable[[], _Value], *key: object) -> _Value:
+        "`compute()`, or what it gave before for the same `key`. A list or a table in the key counts by its identity."
+        name = tuple(part if isinstance(part, Hashable) else id(part) for part in key)
+        if name not in self._known:
+            self._known[name] = (compute(), key)  # the key is kept alive, so that no other object can take its id
+        return cast(_Value, self._known[name][0])
 
 # %% ../../nbs/5_data/01_files.ipynb #3d4d10f7
 WORK_VERSION, _RECORD, _LOCK = 1, "work.json", ".lock"
