@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from eara_nb.eara import _retriever, find_neighbours
 from eara_nb.eara._matrix import mark_tokens
 from eara_nb.encoder._backbones import load_backbone
-from eara_nb.encoder._templates import PAPER_TEMPLATE, Template
+from eara_nb.encoder._templates import TokenTemplate
 from eara_nb.encoder._tokens import pair_row
+from eara_nb.prompts import Template
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 words = st.sampled_from(["[SEP]", "[MASK]", "[CLS]", "</s>", "<mask>", "<s>", "fever", "é", "😀", "."])
@@ -23,7 +24,7 @@ def test_rows_fit_and_keep_their_frame_and_both_sentences(toys, family, first, s
     vocabulary = load_backbone(toys[family]).vocabulary
     frame, (a, b) = vocabulary.frame, vocabulary.split([first, second])
     a, b = a._replace(types=[7] * len(a.ids)), b._replace(types=[8] * len(b.ids))
-    pair, prompt = pair_row(a, b, frame, limit), Template(PAPER_TEMPLATE, vocabulary).row(a, b, limit)
+    pair, prompt = pair_row(a, b, frame, limit), TokenTemplate(Template(), vocabulary).row(a, b, limit)
     for row, controls in ((pair, list(frame.between)), (prompt, [frame.mask])):
         assert len(row.ids) == len(row.types) == len(row.segments) <= limit
         assert [i for i in row.ids if i in (frame.start, frame.end, frame.mask)] == [frame.start, *controls, frame.end]

@@ -20,7 +20,7 @@ from ..data._pairs import where
 from ..encoder._backbones import locate, opening
 from ..encoder._embeddings import mean_vector
 from ..encoder._forward import ACTIVATIONS, AttentionHook, Encoder, encode, encode_focus, padded_states
-from ..encoder._templates import Template, label_ids
+from ..encoder._templates import TokenTemplate
 from ..encoder._tokens import Row, Vocabulary, single_row
 from ._bi_encoder import Floats, fit_ridge, scaled
 from ._estimator import source_of
@@ -31,10 +31,10 @@ class Cloze(Network):
     "Gives the logits of a few label words at a template's mask."
 
     def __init__(
-        self, encoder: Encoder, template: Template, words: Sequence[str], max_length: int, classifier: bool = False
+        self, encoder: Encoder, template: TokenTemplate, words: Sequence[str], max_length: int, classifier: bool = False
     ) -> None:
         super().__init__(encoder, template.vocabulary, max_length)
-        self.template, self.prefixes, self.ids = template, template.prefixes, label_ids(template, words)
+        self.template, self.prefixes, self.ids = template, template.prefixes, template.label_ids(words)
         width, self.classifier = encoder.shape.width, classifier  # a classifier's transform is a tanh, with no norm
         self.activation = ACTIVATIONS[encoder.shape.activation]
         self.dense, self.labels = nn.Linear(width, width), nn.Linear(width, len(words))

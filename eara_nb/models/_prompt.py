@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 from scipy.special import softmax
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..data._files import InputError, PathLike
 from ..data._metrics import accuracy, class_report, score_report
@@ -27,7 +26,7 @@ from ..encoder._backbones import Backbone, load_backbone, load_masked_lm_head
 from ..encoder._embeddings import choose_device
 from ..encoder._forward import AttentionHook, Encoder
 from ..encoder._storage import Stored
-from ..encoder._templates import PAPER_TEMPLATE, Template
+from ..encoder._templates import TokenTemplate
 from ..encoder._tokens import Vocabulary
 from ..encoder._training import checkpoints_in, seeded, train
 from ..entities._spans import TaggerLike
@@ -53,6 +52,7 @@ from ._held_out import error_bands, parts_of, tune_in_parts, weigh_opinions
 from ._inputs import Reader, sharing_work
 from ._pages import Explanation, explain
 from ..paraphrase._terms import GlossaryLike
+from ..prompts._templates import PAPER_TEMPLATE, Template, expected_score, prompt_loss, score_targets
 
 # %% ../../nbs/3_models/07_prompt_model.ipynb #fb829e6a
 @dataclass(frozen=True)
@@ -101,17 +101,14 @@ def _targets(pairs: pd.DataFrame, labels: Mapping[str, Any]) -> Floats:
     "The probability that each label word should get: `(pairs, words)`."
     if "classes" in labels:
         return np.array([[label_of(label) == c for c in labels["classes"]] for label in pairs["label"]], dtype=float)
-    low, high = labels["scale"]
-    t = (numeric_labels(pairs) - low) / (high - low)
-    return np.column_stack([1 - t, t])
+    return score_targets(numeric_labels(pairs), *labels["scale"])
 
 
 def answers_of(probabilities: Floats, labels: Mapping[str, Any]) -> NDArray[Any]:
     "From the label words' probabilities back to classes or scores."
     if "classes" in labels:
         return np.asarray(np.array(labels["classes"])[probabilities.argmax(1)])
-    low, high = labels["scale"]
-    return np.asarray(low + (high - low) * probabilities[:, 1])
+    return expected_score(probabilities, *labels["scale"])
 
 # %% ../../nbs/3_models/07_prompt_model.ipynb #24f082bc
 def _head(model: PairModel, backbone: Backbone) -> dict[str, Tensor]:
@@ -151,7 +148,7 @@ def _tune(
 
     def loss(batch: list[int]) -> Tensor:
         logits, misalignment = cloze.forward([examples[i] for i in batch], hook)
-        return F.cross_entropy(logits, cloze.tensor(targets[batch])) + misalignment * float(settings.align_weight)
+        return prompt_loss(logits, cloze.tensor(targets[batch])) + misalignment * float(settings.align_weight)
 
     def validate() -> float | None:
         answers = answers_of(softmax(_logits(model, cloze, reader, held), 1), labels)
@@ -326,7 +323,7 @@ class PromptModel(PairModel):
         return replace(settings, symmetric=settings.symmetric and "scale" in labels), labels
 
     def _network(self, encoder: Encoder, vocabulary: Vocabulary) -> Cloze:
-        template = Template(self.about_["template"], vocabulary)
+        template = TokenTemplate(Template(self.about_["template"]), vocabulary)
         return Cloze(
             encoder,
             template,

@@ -11,7 +11,8 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from inspect import getfile
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -32,7 +33,7 @@ from eara_nb.data._files import (
 )
 from ..data._tables import read_table
 from ..data._text import open_text
-from ..entities._lexicon import hpo_path, mesh_names, package_file
+from ..entities._lexicon import hpo_path, mesh_names, read_obo
 from eara_nb.paraphrase._sources import (
     ABBREVIATION_FILES,
     OWN_LISTS,
@@ -41,7 +42,6 @@ from eara_nb.paraphrase._sources import (
     english_rates,
     hpo_entries,
     own_list,
-    paper_filters,
     public_abbreviations,
     read_glossary,
     read_wiktionary,
@@ -55,10 +55,10 @@ from eara_nb.paraphrase._terms import (
     Meaning,
     TermFinder,
     checked_insertions,
-    insert,
     other_forms,
     term_key,
 )
+from ..prompts._paraphrases import insert_paraphrases, paper_filters
 
 # %% ../../nbs/6_words/08_glossary.ipynb #ddaf40ed
 class Source(NamedTuple):
@@ -114,7 +114,7 @@ def _sources(
         entries = public_abbreviations(shares, wikipedia, english_rates())
         yield Source("public abbreviations", value_hash(entries), entries, always=True)
     if wiktionary is not None:
-        entries = paper_filters(read_wiktionary(wiktionary), rates).entries
+        entries, _ = paper_filters(read_wiktionary(wiktionary), rates.per_million, rates.threshold)
         yield Source("wiktionary", file_hash(wiktionary), entries)
 
 # %% ../../nbs/6_words/08_glossary.ipynb #c746e04a
@@ -194,8 +194,9 @@ def _saved_meanings(terms: Mapping[str, Mapping[str, list[str]]]) -> Iterator[tu
 
 # %% ../../nbs/6_words/08_glossary.ipynb #4ee57756
 def _default_cache_file() -> Path:
-    code = package_file("eara_nb", "paraphrase/_glossary.py").parent.glob("*.py")
-    inputs = [hpo_path(), *map(bundled, OWN_LISTS.values()), package_file("eara_nb", "entities/_obo.py"), *sorted(code)]
+    folders = [Path(getfile(function)).parent for function in (term_key, paper_filters)]
+    code = [getfile(read_obo), *sorted(file for folder in folders for file in folder.glob("*.py"))]
+    inputs = [hpo_path(), *map(bundled, OWN_LISTS.values()), *code]
     return cache_dir() / f"glossary-{value_hash([wordfreq_hash(), *map(file_hash, inputs)])[:16]}.json"
 
 
@@ -213,7 +214,7 @@ def default_glossary() -> Glossary:
 
 def add_paraphrases(text: str, glossary: GlossaryLike | None = None) -> str:
     "`text`, with a plain paraphrase in brackets after each rare medical term. Nothing else in it changes."
-    return insert(text, checked_insertions(default_glossary() if glossary is None else glossary, text))[0]
+    return insert_paraphrases(text, partial(checked_insertions, default_glossary() if glossary is None else glossary))
 
 # %% ../../nbs/6_words/08_glossary.ipynb #8dc4f7cd
 def coverage(glossary: GlossaryLike, notes: Iterable[str], targets: Collection[str]) -> dict[str, Any]:
@@ -270,7 +271,7 @@ def _funnels(dump: PathLike, authors: Mapping[str, str]) -> dict[str, Any]:
     words, theirs = read_wiktionary(dump), {word.lower() for word in authors}
     funnels = {}
     for rates in (english_rates(), trial_rates()):
-        steps = paper_filters(words, rates).funnel
+        _, steps = paper_filters(words, rates.per_million, rates.threshold)
         funnels[rates.source] = {
             step: {"words": len(left), "authors": len(theirs & {word.lower() for word in left})}
             for step, left in steps.items()
