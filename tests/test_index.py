@@ -19,10 +19,9 @@ from eara_nb import InputError, SimilarityModel, build_index, load_dataset, read
 from eara_nb.data._files import file_hash, hash_files, unfinished, value_hash, working_in
 from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._embeddings import embed
-from eara_nb.retrieval import _index, _search
+from eara_nb.retrieval import _index
 from eara_nb.retrieval._index import MemoryIndex, load_index, neighbours_in, ready_index
-from eara_nb.retrieval._search import recall
-from eara_nb.retrieval._shards import Contents, cut, shard_file
+from eara_nb.retrieval._shards import _Contents, cut, nearest_in_shards, shard_file
 from eara_nb.study._runner import made_from
 from eara_nb.tools._cli import main
 
@@ -67,7 +66,7 @@ def embedded(monkeypatch):
 @SEEDED
 @given(st.lists(st.text(st.characters()), min_size=1), st.integers(1, 5))
 def test_hashes_do_not_depend_on_the_shards(sentences, size):
-    contents, held = Contents(), MemoryIndex("any", "v1", "cls", sentences, np.zeros((len(sentences), 1)))
+    contents, held = _Contents(), MemoryIndex("any", "v1", "cls", sentences, np.zeros((len(sentences), 1)))
     for shard in cut(sentences, size):
         contents.add(shard)
     assert contents.summary("v1", "cls") == {"size": len(held), "sha256": value_hash(sentences), "key": held.key}
@@ -78,7 +77,7 @@ def test_hashes_do_not_depend_on_the_shards(sentences, size):
 def test_search_by_shards_equals_brute_force(seed, k, cuts):
     vectors, queries = np.split(np.random.default_rng(seed).normal(size=(33, 4)).astype(np.float32), [30])
     shards = [(rows.tolist(), vectors[rows]) for rows in np.split(np.arange(30), sorted(cuts))]
-    assert _search.nearest_in_shards(shards, queries, k) == np.argsort(-queries @ vectors.T)[:, :k].tolist()
+    assert nearest_in_shards(shards, queries, k) == np.argsort(-queries @ vectors.T)[:, :k].tolist()
 
 
 def test_a_folder_and_memory_give_the_same_neighbours_and_keys(home, toy):
@@ -124,11 +123,11 @@ def test_compression_keeps_the_neighbours_of_real_embeddings(pooling, tmp_path):
     exact = build_index("sample", pooling=pooling, verbose=False)
     exact.save(tmp_path / "small", compress=True)
     found = [neighbours_in(index, list(pairs["sentence1"]), 10) for index in (exact, load_index(tmp_path / "small"))]
-    assert recall(found[0].values(), found[1].values()) >= 0.95
+    assert np.mean([np.isin(found[0][query], found[1][query]) for query in found[0]]) >= 0.95
 
 
 def test_on_macos_faiss_stays_out_of_this_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(_search, "sys", type("Mac", (), {"platform": "darwin"}))
+    monkeypatch.setattr("eara_nb.eara._retriever.sys", type("Mac", (), {"platform": "darwin"}))
     monkeypatch.setitem(sys.modules, "faiss", None)  # importing it here would now fail
     MemoryIndex("any", "v1", "mean", ["a", "b"], np.eye(2, dtype=np.float32)).save(tmp_path / "small", compress=True)
     assert load_index(tmp_path / "small").search(np.float32([[0, 1]]), 1, str.isdigit) == [["b"]]

@@ -114,7 +114,7 @@ def _executor(args: Namespace) -> Iterator[Executor | None]:
 
     import torch
 
-    from eara_nb.retrieval._shards import connected
+    from eara_nb.retrieval._cluster import connected
 
     if args.scheduler:
         with connected(args.scheduler) as client:
