@@ -5,15 +5,16 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import BatchEncoding
 
 # %% auto #0
 __all__ = ['PAPER_TYPES', 'TYPES', 'OUTSIDE', 'START', 'SEPARATOR', 'FIRST_ENTITY', 'CODES', 'type_code', 'mark_tokens',
-           'entity_matrix', 'target_attention']
+           'entity_matrix', 'target_attention', 'token_types']
 
 # %% ../../nbs/1_eara/02_entity_matrix.ipynb #905777b8
 PAPER_TYPES = ("disease", "symptom", "medication", "anatomy", "procedure", "predicate", "date", "fraction", "roman")
@@ -50,3 +51,18 @@ def entity_matrix(types: Tensor) -> Tensor:
 def target_attention(matrix: Tensor, mask: Tensor, temperature: float = 1.0) -> Tensor:
     "V: a softmax along each row of M. `mask` is `(batch, length)`, and 0 on padding, which gets no attention."
     return (matrix / temperature).masked_fill(mask[:, None, :] == 0, -math.inf).softmax(-1)
+
+# %% ../../nbs/1_eara/02_entity_matrix.ipynb #96d1be87
+def token_types(
+    tokens: BatchEncoding, pairs: Sequence[tuple[str, str]], tagger: Callable[[str], Iterable[tuple[int, int, str]]]
+) -> Tensor:
+    "Each token's type code, `(batch, length)`. `tokens` is what a Hugging Face tokenizer made of `pairs`, as tensors."
+    types: Tensor = tokens["attention_mask"] * SEPARATOR  # what neither sentence claims below, but for padding
+    types[:, 0] = START
+    for row, pair in enumerate(pairs):
+        offsets, sides = tokens[row].offsets, tokens.sequence_ids(row)
+        for side, sentence in enumerate(pair):
+            places = [i for i, owner in enumerate(sides) if owner == side]
+            spans = sorted((start, end, type_code(kind)) for start, end, kind in tagger(sentence))
+            types[row, places] = types.new_tensor(mark_tokens([offsets[i] for i in places], spans))
+    return types
