@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from eara_nb.data._files import InputError, bundled
 from eara_nb.eara._matrix import TYPES
-from eara_nb.entities._lexicon import NO_ENTITY, Lexicon, fold, name_key, read_obo, split_words
-from eara_nb.entities._spans import Span, checked_spans, longest_first
+from eara_nb.entities._lexicon import Lexicon, fold, name_key, read_obo, split_words
+from eara_nb.entities._spans import NO_ENTITY, Span, checked_spans, longest_first
 from eara_nb.entities._tagger import Tagger, default_tagger, read_terms, tag
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)
@@ -180,10 +180,10 @@ def test_an_edited_source_is_compiled_again(ontology):
     assert before.resources != after.resources
 
 
-@pytest.mark.parametrize("damage", [b"", b"[1]", b"\xff\xfe\x00", b'{"format": "eara_nb.lexicon", "version": 1}'])
+@pytest.mark.parametrize("damage", [b"", b"[1]", b"\xff\xfe\x00", bytes(32) + b"{}"])
 def test_a_damaged_cache_changes_nothing(ontology, tmp_path, damage):
     expected = Tagger(obo=[ontology], defaults=False).state()
-    (file,) = (tmp_path / "cache").rglob("*.json")
+    (file,) = (tmp_path / "cache" / "lexicons").iterdir()
     file.write_bytes(damage)
     assert Tagger(obo=[ontology], defaults=False).state() == expected
 
@@ -242,11 +242,48 @@ def test_ready_spans_beat_terms_and_terms_beat_the_lexicon():
         ({"spans": "missing.jsonl"}, "missing.jsonl"),
         ({"spans": {"fever": [(0, 5, "symptom")], "fever ": []}}, "other spans"),
         ({"labels": {"DX": "disease"}}, "needs model"),
+        ({"mesh": "no"}, "mesh must be True or False"),
+        ({"defaults": ["hpo"]}, "defaults must be True or False"),
+        ({"obo": True}, "obo must be"),
+        ({"obo": [3]}, "obo must hold paths"),
+        ({"obo": {"local.obo": "diseases"}}, "type is unknown"),
+        ({"terms": ["Zorbex"]}, "terms must be"),
+        ({"model": tag}, "model must be"),
+        ({"spans": tag}, "spans must be"),
+        ({"labels": ["disease"]}, "labels must be"),
+        ({"types": "device"}, "types must be a list"),
+        ({"types": [""]}, "must be a name"),
+        ({"types": ["Disease"]}, "more than case"),
+        ({"types": ["[CLS]"]}, "more than case"),
+        ({"spans": {"fever": [(0, 5, "devise")]}, "types": ["device"]}, "type is unknown"),
     ],
 )
 def test_bad_options(options, cause):
     with pytest.raises(InputError, match=cause):
         Tagger(**options)
+
+
+@pytest.mark.parametrize("text", [None, True, b"fever", ["fever"]])
+def test_only_a_text_is_tagged(text):
+    with pytest.raises(InputError, match="takes one text"):
+        tag(text)
+
+
+def test_declared_types_serve_every_source_and_are_stored(ontology, tmp_path):
+    (tmp_path / "terms.csv").write_text("device,stent\nDEVICE,pacemaker\n")  # the types tell which column is which
+    options = {"terms": tmp_path / "terms.csv", "obo": {ontology: "gait"}, "types": ["Device", "gait"], "defaults": False}
+    text, expected = "Stents, wobbly gait", [("Stents", "Device"), ("wobbly gait", "gait")]
+    state = json.loads(json.dumps(Tagger(**options).state()))
+    assert shown(Tagger.from_state(state), text) == expected
+    assert shown(Tagger(spans={text: [(0, 6, "gait")]}, **options), text) == [("Stents", "gait"), expected[1]]
+    with pytest.raises(InputError, match="damaged"):
+        Tagger.from_state(state | {"types": ["gait"]})
+
+
+def test_the_published_ontologies_are_read(open_data):
+    paths = [open_data / "symptom-ontology/symp.obo", open_data / "maxo/maxo-base.obo"]
+    tagger = Tagger(obo=paths, defaults=False)
+    assert [span.type for span in tagger("abdominal pain after a gastrectomy")] == ["symptom", "procedure"]
 
 
 def test_state_and_copies_tag_alike():

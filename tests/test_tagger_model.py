@@ -44,6 +44,8 @@ def test_labels_are_mapped_and_spans_cover_whole_words(parts, tmp_path):
     mapped = Tagger(model=tmp_path, labels={"DX": "disease"}, defaults=False)
     assert usual("Forty, on Zorbex, wobbles") == [(10, 16, "medication")]
     assert mapped("Forty, on Zorbex, wobbles") == [(10, 16, "medication"), (18, 25, "disease")]
+    own = Tagger(model=tmp_path, labels={"DX": "gait"}, types=["age", "gait"], defaults=False)
+    assert [span.type for span in own("Forty, on Zorbex, wobbles")] == ["age", "medication", "gait"]
     assert usual("") == usual(" ") == []
     assert usual.state() is None
     assert usual.resources["model"] != mapped.resources["model"]
@@ -64,6 +66,8 @@ def test_unusable_models_are_refused(parts, tmp_path):
     model, tokenizer = parts
     with pytest.raises(InputError, match="labels must map"):
         Tagger(model=saved(tmp_path / "whole", *parts), labels={"Dx": "disease"})
+    with pytest.raises(InputError, match="DX: the type is unknown"):
+        Tagger(model=tmp_path / "whole", labels={"DX": "diseases"})
     with pytest.raises(InputError, match="weights are missing"):
         Tagger(model=saved(tmp_path / "headless", model.bert, tokenizer))
     with pytest.raises(InputError, match="no tokenizer files"):
