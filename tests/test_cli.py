@@ -7,13 +7,16 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
 from eara_nb import load_dataset, load_model, read_pairs
+from eara_nb.data import _pairs
 from eara_nb.tools._cli import main
 
 EARA = str(Path(sys.executable).with_name("eara"))
@@ -50,6 +53,13 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "paraphrase" in done.stdout and "argparse" in imported
     assert not {"torch", "numpy", "pandas", "sklearn", "faiss"} & imported
+
+
+def test_looking_at_files_and_text_needs_no_torch():
+    lines = [["check", "sample"], ["tag", "Take aspirin."], ["paraphrase", "Pt is afebrile."]]
+    code = f"import sys; from eara_nb.tools._cli import main; print(*map(main, {lines}), 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "0 0 0 False"
 
 
 def test_check(capsys, tmp_path):
@@ -131,6 +141,17 @@ def test_predict_gives_intervals(capsys, home):
     for name, level, cause in (("scores", 90, "between 0 and 1"), ("classes", 0.9, "no interval")):
         status, out, err = eara(capsys, "predict", home / name, home / f"{name}.csv", "--interval", level)
         assert (status, out) == (1, "") and cause in err
+
+
+def test_predict_checks_every_chunk_before_it_writes_any(capsys, home, tmp_path, monkeypatch):
+    monkeypatch.setattr(_pairs, "read_unlabelled", partial(_pairs.read_unlabelled, size=2))
+    pairs, file = read_pairs(home / "classes.csv").head(5)[["sentence1", "sentence2"]], tmp_path / "new.csv"
+    pairs.to_csv(file, index=False)
+    scored = pd.read_csv(io.StringIO(eara(capsys, "predict", home / "classes", file, "--details")[1]))
+    assert np.allclose(scored.filter(like="probability"), load_model(home / "classes").predict_proba(pairs), atol=1e-5)
+    file.write_text("premise,hypothesis\n" + "Pain.,No pain.\n" * 5 + "Pain.,\n")
+    status, out, err = eara(capsys, "predict", home / "classes", file)
+    assert (status, out) == (1, "") and "line 7" in err
 
 
 def test_sheet_encoding_and_standard_input(capsys, home, tmp_path):
