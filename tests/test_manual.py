@@ -30,7 +30,7 @@ from eara_nb.tools._cli import build_parser, main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SKIPPED = re.compile(r"# skipped in tests: \S")
-SLOW = {"commands.md", "scale.md", "studies.md"}  # each trains dozens of networks, or starts a cluster
+SLOW = {"scale.md", "studies.md"}  # each trains dozens of networks, or starts a cluster
 
 SCORED = load_dataset("sample", "train").head(46)[["id", "sentence1", "sentence2", "label"]]
 SCORED["patient"] = [f"p{row // 2}" for row in range(len(SCORED))]
