@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from eara_nb.data import _datasets as _downloads
-from eara_nb.data._datasets import Source, fetch, load_dataset
+from eara_nb.data import _datasets
+from eara_nb.data._datasets import _Source, fetch, load_dataset
 from eara_nb.data._files import InputError
 
 NAME = "mqp/mqp.csv"
@@ -31,8 +31,8 @@ def server(tmp_path, monkeypatch):
     "The only place that `fetch` knows of, with an empty cache."
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.status, server.body = 0, 200, CONTENT
-        source = Source(hashlib.sha256(CONTENT).hexdigest(), f"http://127.0.0.1:{server.server_port}/{NAME}")
-        monkeypatch.setattr(_downloads, "SOURCES", {NAME: source})
+        source = _Source(hashlib.sha256(CONTENT).hexdigest(), f"http://127.0.0.1:{server.server_port}/{NAME}")
+        monkeypatch.setattr(_datasets, "_SOURCES", {NAME: source})
         monkeypatch.setenv("EARA_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("EARA_DATA", raising=False)

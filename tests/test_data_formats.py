@@ -6,6 +6,7 @@ import io
 import json
 import sys
 import tracemalloc
+import warnings
 from itertools import islice
 
 import openpyxl
@@ -18,7 +19,7 @@ from eara_nb.data._corpora import read_corpus
 from eara_nb.data._files import InputError
 from eara_nb.data._pairs import as_pairs, pairs_hash, read_pairs, read_unlabelled
 from eara_nb.data._sentences import split_sentences
-from eara_nb.data._text import File
+from eara_nb.data._text import File, open_text
 from eara_nb.entities._lexicon import read_obo
 from eara_nb.entities._tagger import read_spans, read_terms
 from eara_nb.paraphrase._sources import read_glossary, read_wiktionary
@@ -97,13 +98,21 @@ def test_word_lists_and_notes_take_the_same_formats(saved):
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "gbk", "utf-16-le", "koi8-r"])
-def test_other_encodings_are_refused_until_named(saved, encoding):
+def test_other_encodings_are_refused_or_warned_of_until_named(saved, encoding):
     file = saved("pairs.csv", "sentence1,sentence2,label\nНет температуры.,No fever.,5\n".encode(encoding))
-    with pytest.raises(InputError, match="`encoding`"):
+    with pytest.raises((InputError, UserWarning), match="`encoding`"), warnings.catch_warnings(action="error"):
         read_pairs(file)
     assert rows_of(file, encoding=encoding) == [["Нет температуры.", "No fever.", 5]]
     with pytest.raises(InputError, match="no encoding named"):
         read_pairs(file, encoding="klingon")
+
+
+@quick
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), max_size=8))
+def test_valid_utf8_is_never_taken_for_anything_else(tmp_path_factory, text):
+    (file := tmp_path_factory.getbasetemp() / "any.txt").write_bytes(text.encode())
+    with open_text(file) as lines:
+        assert "".join(lines) == text
 
 
 def test_windows_text_is_read_with_a_warning(saved):
@@ -316,7 +325,7 @@ tables = st.lists(st.tuples(sentences, sentences, scores), min_size=1, max_size=
 def test_pairs_come_back_from_every_format(tmp_path_factory, rows, writer, encoding, packed):
     content = WRITERS[writer](pd.DataFrame(rows, columns=NAMES))
     if isinstance(content, str):
-        content = content.encode("utf-8" if "ééé" in content else encoding)  # three accents would not pass as Western
+        content = content.encode(encoding)
         content = gzip.compress(content) if packed else content
     (file := tmp_path_factory.getbasetemp() / "round-trip").write_bytes(content)
     assert rows_of(file) == [list(row) for row in rows]

@@ -14,7 +14,7 @@ from pyarrow import parquet
 
 from eara_nb.data._corpora import read_corpus
 from eara_nb.data._pairs import read_pairs
-from eara_nb.data._text import LONGEST_DOCUMENT, LONGEST_LINE, LONGEST_SENTENCE
+from eara_nb.data._text import _LONGEST_DOCUMENT, LONGEST_LINE, LONGEST_SENTENCE
 
 HEADER = b"sentence1,sentence2\n"
 LAUGHS = "".join(f'<!ENTITY e{i} "{f"&e{i - 1};" * 10 if i else "ha"}">' for i in range(10))
@@ -67,7 +67,7 @@ CASES = {
     "blank-bomb.txt": (lambda: gzip.compress((b" " * 99 + b"\n") * 10**5) * 400, "unpacks to"),
     "deep.json": (lambda: b"[" * 10**6, "nested over 100"),
     "deep.jsonl": (lambda: b'{"s1": "a"}\n{"s1": ' + b"[" * 200 + b"]" * 200 + b"}\n", "line 2: the JSON is nested"),
-    "large.json": (lambda: b"[\n" + (b'"' + b"a" * 9996 + b'",\n') * (LONGEST_DOCUMENT // 9999), "one record a line"),
+    "large.json": (lambda: b"[\n" + (b'"' + b"a" * 9996 + b'",\n') * (_LONGEST_DOCUMENT // 9999), "one record a line"),
     "keys.jsonl": (lambda: "".join(f'{{"k{i}": 1}}\n' for i in range(10**5)).encode(), "over 1,000 columns"),
     "bomb.xlsx": (lambda: workbook_with(lambda xml: xml + " " * 60_000_000), "unpacks to"),
     "far-row.xlsx": (lambda: workbook_with(lambda xml: xml.replace('row r="2"', 'row r="99999999999"')), "rows or"),

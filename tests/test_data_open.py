@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from eara_nb.data import _datasets as _downloads
+from eara_nb.data import _datasets
 from eara_nb.data._corpora import read_corpus
 from eara_nb.data._datasets import load_dataset
 from eara_nb.data._files import value_hash
 from eara_nb.data._pairs import read_pairs
 from eara_nb.data._sentences import split_sentences
-from eara_nb.data._splits import folds, sentence_groups
+from eara_nb.data._splits import _sentence_groups, folds
 
 NAMES = ["sentence1", "sentence2", "label"]
 TABS = {"sep": "\t", "quoting": csv.QUOTE_NONE}
@@ -22,7 +22,7 @@ TABS = {"sep": "\t", "quoting": csv.QUOTE_NONE}
 
 @pytest.fixture(autouse=True)
 def no_downloads(open_data, monkeypatch):
-    monkeypatch.setattr(_downloads, "_download", lambda name, source: pytest.skip(f"EARA_DATA lacks {name}"))
+    monkeypatch.setattr(_datasets, "_download", lambda name, source: pytest.skip(f"EARA_DATA lacks {name}"))
 
 
 def by_pandas(files, **options):
@@ -30,8 +30,8 @@ def by_pandas(files, **options):
 
 
 def test_every_checksum(open_data):
-    present = [name for name in _downloads.SOURCES if (open_data / name).is_file()]
-    assert present and all(_downloads.fetch(name) == open_data / name for name in present)
+    present = [name for name in _datasets._SOURCES if (open_data / name).is_file()]
+    assert present and all(_datasets.fetch(name) == open_data / name for name in present)
 
 
 def test_biosses(open_data):
@@ -91,7 +91,7 @@ def test_wrapped_notes_give_the_sentences_of_unwrapped_ones(open_data, case):
 
 def test_ebmsass_has_five_equal_folds_that_share_no_sentence():
     pairs = load_dataset("ebmsass")
-    sizes, fold = np.bincount(sentence_groups(pairs)), folds(pairs, group="sentence")
+    sizes, fold = np.bincount(_sentence_groups(pairs)), folds(pairs, group="sentence")
     assert (len(sizes), sizes.max()) == (356, 199) and np.bincount(fold).tolist() == [200] * 5
     assert pairs.assign(fold=fold).melt("fold", NAMES[:2]).groupby("value")["fold"].nunique().max() == 1
 

@@ -110,7 +110,7 @@ def test_a_late_quoted_cell_is_noticed(saved):
     [
         ("", "is empty"),
         ("sentence1,sentence2\n", "no pairs"),
-        ("sentence1,sentence2\nSecret доза,b\n".encode("cp1251"), "line 2: neither UTF-8.*`encoding`"),
+        ("sentence1,sentence2\nSecret、b\n".encode("shift_jis"), "line 2: neither UTF-8.*`encoding`"),
         (b"PK\x03\x04", "Excel"),
         ('sentence1,sentence2\n"Secret\nnote",b\nSecret, too,b\n', "line 4 has 3"),
         ("sentence1,sentence2,label\nSecret,b,yes\nsentence1,sentence2,label\n", "line 3 repeats the header"),

@@ -22,7 +22,7 @@ from eara_nb.data._metrics import (
     score_report,
     spearman,
 )
-from eara_nb.data._splits import draw, folds, holdout, sentence_groups
+from eara_nb.data._splits import _sentence_groups, draw, folds, holdout
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 seeds = st.integers(0, 99)
@@ -34,7 +34,7 @@ wards = st.lists(letters, min_size=3, max_size=40).filter(lambda names: len(set(
 @given(st.lists(st.tuples(letters, letters), min_size=1, max_size=10))
 def test_sentence_groups_match_brute_force(rows):
     shares = np.array([[bool(set(a) & set(b)) for a in rows] for b in rows])
-    groups = sentence_groups(pd.DataFrame(rows, columns=["sentence1", "sentence2"]))
+    groups = _sentence_groups(pd.DataFrame(rows, columns=["sentence1", "sentence2"]))
     assert ((groups[:, None] == groups) == np.linalg.matrix_power(shares, len(rows))).all()
 
 

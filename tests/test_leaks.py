@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb.data._pairs import SENTENCES, read_pairs
-from eara_nb.data._splits import find_leaks, warn_of_leaks
+from eara_nb.data._splits import _find_leaks, warn_of_leaks
 
 # Each row spells one sentence in several ways, so brute force compares row numbers and needs no folding of its own.
 SPELLINGS = [
@@ -42,7 +42,7 @@ def brute_force(training, test):
 @quick
 @given(rows, rows)
 def test_positions_match_brute_force(training, test):
-    assert find_leaks(table(training), table(test)) == brute_force(training, test)
+    assert _find_leaks(table(training), table(test)) == brute_force(training, test)
 
 
 @quick
