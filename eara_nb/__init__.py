@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from eara_nb.data._pairs import read_pairs
     from eara_nb.data._text import File
     from eara_nb.entities._tagger import Tagger, tag
-    from eara_nb.models._loading import load_model
     from eara_nb.models._prompt import PromptModel
     from eara_nb.models._similarity import SimilarityModel
+    from eara_nb.models._storage import load_model
     from eara_nb.paraphrase._glossary import Glossary, add_paraphrases
     from eara_nb.retrieval._index import build_index
     from eara_nb.study._cross_validation import cross_validate, few_shot
@@ -59,7 +59,7 @@ _HOMES = {
     "add_paraphrases": "paraphrase._glossary",
     "SimilarityModel": "models._similarity",
     "PromptModel": "models._prompt",
-    "load_model": "models._loading",
+    "load_model": "models._storage",
     "cross_validate": "study._cross_validation",
     "few_shot": "study._cross_validation",
     "match": "tools._match",

@@ -21,14 +21,14 @@ def _warm_up():
     import transformers.models.bert.modeling_bert  # noqa: F401
 
     import eara_nb
-    from eara_nb.encoder import _training as _resuming
+    from eara_nb.encoder import _training
     from eara_nb.entities._concepts import default_concept_table
     from eara_nb.study import (
         _runner,  # noqa: F401
         _summaries,  # noqa: F401
     )
 
-    _resuming.EVERY = _resuming.PATIENCE = 0  # so that a kill often lands in the writing of a checkpoint
+    _training.EVERY = _resuming.PATIENCE = 0  # so that a kill often lands in the writing of a checkpoint
     eara_nb.tag("fever"), eara_nb.add_paraphrases("afebrile"), default_concept_table()
 
 

@@ -15,7 +15,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
 from eara_nb.encoder._backbones import FAMILIES
 from eara_nb.models._bi_encoder import features_of
-from eara_nb.models._estimator import outputs_of
+from eara_nb.models._inputs import outputs_of
 from eara_nb.tools._cli import main
 from eara_nb.tools._export import export
 
@@ -72,7 +72,7 @@ def test_a_fold_is_one_network_in_one_order_and_the_difference_is_measured(toy, 
     model = cross(toy, folds=2, symmetric=True, scale=None)
     record = export(model, tmp_path, SCORED, "a test", fold=2)
     texts = SCORED[["sentence1", "sentence2"]].to_numpy().tolist()
-    raw = outputs_of(model.networks_[1:], model._reader, list(map(tuple, texts)), symmetric=False)[0][0, :, 0]
+    raw = outputs_of(model.networks_[1:], model.result_.reader, list(map(tuple, texts)), symmetric=False)[0][0, :, 0]
     theirs, ours = CrossEncoder(str(tmp_path)).predict(texts), model.predict(texts)
     assert np.allclose(theirs, np.polyval(model.about_["labels"]["line"], raw), atol=1e-3)
     expected = {
@@ -107,7 +107,7 @@ def test_twin_gives_its_cosine_as_a_sentence_transformer(family, toys, tmp_path)
     loaded("AutoModel", tmp_path)
     theirs = SentenceTransformer(str(tmp_path))
     a, b = (theirs.encode(list(side)) for side in zip(*TEXTS, strict=True))
-    cosines = features_of(model.networks_[0], model._reader.pairs(TEXTS + CARD_PAIR))[:, 0]
+    cosines = features_of(model.networks_[0], model.result_.reader.pairs(TEXTS + CARD_PAIR))[:, 0]
     assert np.allclose([*(a * b).sum(1), cards_answer(tmp_path)], cosines, atol=1e-5) and theirs.max_seq_length == 400
     a, b = (theirs.encode(SCORED[column].tolist()) for column in ("sentence1", "sentence2"))
     expected = stats.pearsonr((a * b).sum(1), model.predict(SCORED)).statistic

@@ -27,9 +27,9 @@ from eara_nb import (
 from eara_nb.encoder import _forward, _training
 from eara_nb.encoder._alignment import regularizer
 from eara_nb.encoder._forward import encode
-from eara_nb.models import _recipes as _teaching
+from eara_nb.models import _recipes
 from eara_nb.models import _similarity
-from eara_nb.models._estimator import untrained_scores
+from eara_nb.models._evaluation import untrained_scores
 from eara_nb.models._inputs import Reader
 from eara_nb.retrieval import _index
 from eara_nb.retrieval import _index as _neighbours
@@ -150,7 +150,7 @@ def test_paper_recipe_scores_without_a_tagger(toy, tmp_path):
 def test_held_out_sentences_are_never_retrieved(kind, toy, monkeypatch):
     sample, lessons = load_dataset("sample").head(24), []
     index = build_index([*sample["sentence1"], *sample["sentence2"], "One.", "Two."], toy, verbose=False)
-    monkeypatch.setattr(_similarity, "Lesson", lambda *fields: lessons.append(_teaching.Lesson(*fields)) or lessons[-1])
+    monkeypatch.setattr(_similarity, "Lesson", lambda *fields: lessons.append(_recipes.Lesson(*fields)) or lessons[-1])
     changes = QUICK | {"neighbours": 2} | ({"folds": 1} if kind == "paper" else {})
     model = SimilarityModel(index, backbone=toy, recipe=kind, settings=changes, verbose=False)
     model.fit(sample[:12], validation=sample[12:18], exclude=sample[18:])
@@ -225,7 +225,7 @@ def test_out_of_memory_gives_advice(toy, monkeypatch):
     def exhausted(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_teaching.F, "mse_loss", exhausted)
+    monkeypatch.setattr(_recipes.F, "mse_loss", exhausted)
     with pytest.raises(InputError, match="Lower batch_size"):
         fitted("default", toy)
 

@@ -16,7 +16,6 @@ from mishaps import SEEDS, finish, kill, needs_fork, start
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
 from eara_nb.data._files import hash_files, working_in
 from eara_nb.encoder import _training
-from eara_nb.encoder import _training as _resuming
 from eara_nb.entities._spans import Span
 from eara_nb.study._protocols import OutOfFold
 from eara_nb.study._runner import Study, plan, run_file, run_study
@@ -130,19 +129,19 @@ def test_of_two_trainings_into_one_folder_one_wins(home, toy, unbroken, tmp_path
 
 @pytest.fixture
 def steps(monkeypatch):
-    "Counts the training steps, each of which is checkpointed, and cuts the power when `left` reaches zero."
-    counter, step = {"taken": 0, "left": -1}, _training._step
+    "Counts the training steps, each of which is checkpointed, and interrupts when `left` reaches zero."
+    counter, step = {"taken": 0, "left": -1}, _training._rate_at
 
     def counted(*args):
         counter["left"] -= 1
         if counter["left"] == -1:
             raise KeyboardInterrupt
         counter["taken"] += 1
-        step(*args)
+        return step(*args)
 
-    monkeypatch.setattr(_training, "_step", counted)
-    monkeypatch.setattr(_resuming, "EVERY", 0)
-    monkeypatch.setattr(_resuming, "PATIENCE", 0)
+    monkeypatch.setattr(_training, "_rate_at", counted)
+    monkeypatch.setattr(_training, "EVERY", 0)
+    monkeypatch.setattr(_training, "PATIENCE", 0)
     return counter
 
 

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from eara_nb.models._estimator import result_of
 from eara_nb import InputError, PromptModel, SimilarityModel, add_paraphrases, load_dataset, load_model, tag
 from eara_nb.study._baselines import check_up
 from eara_nb.tools._cli import main
@@ -73,7 +74,7 @@ def test_public_surface(models):
 def test_score_without_clashes_is_the_networks_own(models, monkeypatch):
     model, pair = models["untrained"], ("Give 5 mg of it.", "Give 9 mg of it.")
     found = model.explain(*pair)
-    monkeypatch.setattr(model._ready().networks_[0], "clashes", False)
+    monkeypatch.setattr(result_of(model).networks[0], "clashes", False)
     (free,) = model.predict([pair])
     assert f"would be <b>{free:.2f}</b>" in found.to_html() and free > found.prediction + 0.05
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from eara_nb import PromptModel, SimilarityModel, load_dataset, tag
 from eara_nb.eara._matrix import PAPER_TYPES
-from eara_nb.models import _recipes as _teaching
+from eara_nb.models import _recipes
 
 RATE, EPOCHS, BATCH = 1e-3, 2, 5
 SETTINGS = {"folds": 1, "epochs": EPOCHS, "learning_rate": RATE, "batch_size": BATCH, "dropout": 0, "symmetric": False}
@@ -90,13 +90,13 @@ def textbook_eara(toy, head, texts, labels, corpus, alignment):
 
 @pytest.mark.parametrize(("alignment", "retrieval"), [(False, False), (True, False), (False, True), (True, True)])
 def test_eara_trains_as_its_equations_say(toy, monkeypatch, alignment, retrieval):
-    (texts, labels), heads, train = short_pairs("sample"), [], _teaching.train
+    (texts, labels), heads, train = short_pairs("sample"), [], _recipes.train
 
     def keep_head(scorer, *rest):
         heads.append(copy.deepcopy(nn.Sequential(scorer.dense, nn.ReLU(), scorer.score)))
         return train(scorer, *rest)
 
-    monkeypatch.setattr(_teaching, "train", keep_head)
+    monkeypatch.setattr(_recipes, "train", keep_head)
     texts, new, labels = texts[:13], texts[13:], labels[:13]
     corpus = sorted({text for text, _ in new} - {text for pair in texts for text in pair})[:8]
     ours = SimilarityModel(corpus, backbone=toy, alignment=alignment, retrieval=retrieval, **PLAIN).fit(texts, labels)

@@ -13,7 +13,7 @@ import pytest
 
 from eara_nb import InputError, SimilarityModel, load_dataset, load_model
 from eara_nb.data._files import read_record
-from eara_nb.encoder._storage import MODEL_VERSION
+from eara_nb.models._storage import MODEL_VERSION
 from eara_nb.study._runner import RUN_VERSION
 from eara_nb.study._summaries import SUMMARY_VERSION, load_summary
 

@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eara_nb.models._estimator import check_fit
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset
 from eara_nb.data import _metrics
 from eara_nb.study import _protocols
@@ -182,7 +183,8 @@ def test_every_study_can_be_planned_and_sent_to_a_worker(invented_data, toy, siz
     for name in CATALOGUE:
         runs = plan(build_study(name, Options(size, [toy], corpus="sample")))
         for run in {run.place["arm"]: run for run in runs}.values():
-            run.model._check(run.split.train)
+            if not isinstance(run.model, Baseline):
+                check_fit(run.model, run.split.train)
         assert pickle.loads(pickle.dumps(runs[-1])).key == runs[-1].key
 
 

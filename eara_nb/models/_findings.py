@@ -29,9 +29,10 @@ from ..entities._concepts import DRUG
 from ..entities._spans import Span, checked_spans
 from ..entities._tagger import default_tagger
 from ._bi_encoder import BiEncoder, compare
-from ._estimator import CutWarning, PairModel, texts_of
-from ._inputs import Network, Pair
+from ._estimator import PairModel, result_of
+from ._inputs import CutWarning, Network, Pair, texts_of
 from ._matching import grids, read_sentence, sides_of
+from ._result import Scores
 from ..paraphrase._terms import Insertion, insert, shift_spans
 
 # %% ../../nbs/3_models/08_explanations.ipynb #853fb4dc
@@ -207,10 +208,10 @@ class Reading(NamedTuple):
 
 
 def _reading(model: PairModel, text: str, other: str, pieces: Pieces, kept: Places) -> Reading:
-    reader = model._reader
+    reader = result_of(model).reader
     types = PAPER_TYPES if model.alignment and not reader.all_types else TYPES
     entities = [span for span in checked_spans(model.tagger or default_tagger(), text) if span.type in types]
-    paraphrases = list(reader._explained(text, other)[1])
+    paraphrases = list(reader.paraphrases(text, other))
     return Reading(entities, paraphrases, stretches(text, entities, paraphrases, pieces, kept))
 
 # %% ../../nbs/3_models/08_explanations.ipynb #a3718765
@@ -232,13 +233,13 @@ class Findings:
 
 # %% ../../nbs/3_models/08_explanations.ipynb #6f72b33d
 def _pair_up(found: Findings, model: PairModel, pair: Pair) -> None:
-    networks, labels = model._scorers(), model.about_["labels"]
+    networks, labels = result_of(model).networks, result_of(model).about()["labels"]
     if isinstance(networks[0], BiEncoder):
         found.pairing = by_matching(networks[0], pair)
         if found.pairing.clashes:
             found.unclashed = float(np.clip(np.polyval(labels["line"], found.pairing.outputs[1]), *labels["scale"]))
         return
-    shape, settings = networks[0].encoder.shape, model.settings_
+    shape, settings = networks[0].encoder.shape, result_of(model).settings
     layers, heads = list(range(shape.layers)), list(range(shape.heads))
     if model.alignment:
         layers, heads = [regularizer(settings, shape).layer], [h - 1 for h in settings.align_heads or ()] or heads
@@ -247,19 +248,29 @@ def _pair_up(found: Findings, model: PairModel, pair: Pair) -> None:
 # %% ../../nbs/3_models/08_explanations.ipynb #5124935b
 def find(model: PairModel, first: str, second: str) -> Findings:
     "What a trained `model` saw in one pair."
-    pairs, labels, network = as_pairs([(first, second)], labelled=False), model.about_["labels"], model.networks_[0]
+    pairs, labels, network = (
+        as_pairs([(first, second)], labelled=False),
+        result_of(model).about()["labels"],
+        result_of(model).networks[0],
+    )
     (texts,) = texts_of(pairs)
-    (pair,) = model._reader.pairs([texts], network.prefixes)
+    (pair,) = result_of(model).reader.pairs([texts], network.prefixes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CutWarning)  # the findings say so, and say what was lost
         answers = model.predict(pairs)
         chances = model.predict_proba(pairs)[0].tolist() if "words" in labels else None
-    interval = tuple(model._intervals(answers, 0.9)[0].tolist()) if "scale" in labels else None
+    scores = result_of(model).labels
+    interval = tuple(scores.intervals(answers, 0.9)[0].tolist()) if isinstance(scores, Scores) else None
     readings = [_reading(model, texts[i], texts[1 - i], pair[i], kept) for i, kept in enumerate(trace(network, pair))]
-    uses_entities, cut_to = model._reader.tagger is not None, network.max_length if network.cuts(pair) else None
-    found = Findings(model.about_, readings, uses_entities, cut_to, answers[0].item(), interval, chances=chances)
+    uses_entities, cut_to = (
+        result_of(model).reader.tagger is not None,
+        network.max_length if network.cuts(pair) else None,
+    )
+    found = Findings(
+        result_of(model).about(), readings, uses_entities, cut_to, answers[0].item(), interval, chances=chances
+    )
     _pair_up(found, model, pair)
     if chances:
-        (row,), decode = network.rows(pair), model._reader.vocabulary.tokenizer.decode
+        (row,), decode = network.rows(pair), result_of(model).reader.vocabulary.tokenizer.decode
         found.prompt = decode(row.ids[1 : row.focus], False), decode(row.ids[row.focus + 1 : -1], False)
     return found

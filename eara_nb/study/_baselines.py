@@ -27,9 +27,9 @@ from eara_nb.encoder._embeddings import (
     spelling_cosine,
     spelling_counts,
 )
-from ..models._cloze import label_of
-from ..models._estimator import at_hand, majority, untrained_scores
-from ..models._inputs import once
+from ..models._estimator import result_of
+from ..models._evaluation import at_hand, majority, untrained_scores
+from ..models._result import label_of
 
 # %% ../../nbs/8_studies/02_baselines.ipynb #1c419bff
 def _sentences(*tables: pd.DataFrame) -> list[str]:
@@ -37,7 +37,7 @@ def _sentences(*tables: pd.DataFrame) -> list[str]:
 
 
 def _vector_cosine(pairs: pd.DataFrame, backbone: PathLike, pooling: Pooling, device: str | None) -> Floats:
-    known: dict[str, NDArray[np.float32]] = once(dict, "frozen vectors", backbone, pooling)
+    known: dict[str, NDArray[np.float32]] = {}
     if new := [text for text in _sentences(pairs) if text not in known]:
         vectors = embed(load_backbone(backbone), new, pooling, device)
         known.update(zip(new, vectors / np.linalg.norm(vectors, axis=1, keepdims=True), strict=True))
@@ -151,7 +151,7 @@ def checkup_table(reports: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
 def check_up_beside_backbone(model: Any) -> dict[str, dict[str, Any]]:
     "The check-up of a trained `model` of scores, and of its baseline's cosine."
     reports = {"model": check_up(model.predict)}
-    if folder := at_hand(model._ready().about_["labels"]["baseline"]):
+    if folder := at_hand(getattr(result_of(model).labels, "baseline", None)):
         reports["no training: embedding cosine"] = check_up(
             lambda pairs: untrained_scores(as_pairs(pairs, labelled=False), folder, model.device)["embedding cosine"]
         )

@@ -14,7 +14,6 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -37,8 +36,8 @@ from ..encoder._backbones import load_backbone
 from ..encoder._forward import AttentionHook, Batch, encode
 from ..entities._spans import Span
 from ..entities._tagger import default_tagger
-from ..models._estimator import texts_of
-from ..models._inputs import Network, Pair, Reader
+from ..models._estimator import result_of
+from ..models._inputs import Network, Pair, Reader, texts_of
 from ..models._prompt import PromptModel
 from ..models._similarity import SimilarityModel
 from ..paraphrase._glossary import Glossary
@@ -55,11 +54,8 @@ Columns = Mapping[str, NDArray[Any]]
 def _each_network(model: Any, split: Split) -> dict[str, Any]:
     if len(model.networks_) == 1:
         return {}
-    alone, scores = copy(model), []
-    for network in model.networks_:
-        alone.networks_ = [network]
-        scores.append(alone.predict(split.test))
-    return {"scores": np.transpose(scores)}
+    scores = result_of(model).predict(split.test).by_network
+    return {"scores": np.asarray(scores).T}
 
 
 def _correlations(gold: Floats, scores: Floats) -> list[Measure]:

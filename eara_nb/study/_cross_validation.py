@@ -17,13 +17,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..data._files import InputError, PathLike, write_record
+from ..data._files import Cache, InputError, PathLike, write_record
 from ..data._metrics import ConstantError, class_report, macro_f1, paired_difference, pearson, score_report
 from ..data._pairs import as_pairs, numeric_labels, pairs_hash
-from ..models._cloze import check_known, label_of
-from ..models._estimator import baseline_report, report_table, texts_of
-from ..models._inputs import sharing_work
-from ..models._loading import Model
+from ..models._estimator import check_fit
+from ..models._evaluation import baseline_report, report_table
+from ..models._inputs import texts_of
+from ..models._result import check_known, label_of
+from ..models._storage import Model
 from ..paraphrase._glossary import default_glossary
 from ._baselines import Baseline
 from ._protocols import Draws, OutOfFold, Split, load_pairs, row_ids
@@ -35,7 +36,7 @@ def plan_folds(model: Model, pairs: pd.DataFrame, count: int, group: str | None)
     "Each fold's split, once `model` has accepted every training part."
     splits = OutOfFold(pairs, count, group).splits(0)
     for part in (pairs, *(split.train for split in splits)):
-        model._check(part)
+        check_fit(model, part)
     return splits
 
 
@@ -97,15 +98,13 @@ def cross_validate(
     """
     pairs = load_pairs(as_pairs(X, y, labelled=True))
     splits, gold, parts = plan_folds(model, pairs, folds, group), pairs["label"].to_numpy(), []
-    with sharing_work():
-        for number, split in enumerate(splits):
-            if model.verbose:
-                print(f"Fold {number + 1} of {folds}", file=sys.stderr)
-            run = perform_in(checkpoints, Run(model, split))
-            guesses = baseline_guesses(run["about"], split, None, model.device)
-            parts.append(
-                pd.DataFrame({"fold": number, "model": run["test"]["prediction"], **guesses}, split.test.index)
-            )
+    cache = Cache()
+    for number, split in enumerate(splits):
+        if model.verbose:
+            print(f"Fold {number + 1} of {folds}", file=sys.stderr)
+        run = perform_in(checkpoints, Run(model, split), cache)
+        guesses = baseline_guesses(run["about"], split, None, model.device)
+        parts.append(pd.DataFrame({"fold": number, "model": run["test"]["prediction"], **guesses}, split.test.index))
     columns = {str(name): column.to_numpy() for name, column in pd.concat(parts).sort_index().items()}
     fold, predicted, classes = columns.pop("fold"), columns.pop("model"), "classes" in run["about"]["labels"]
     record = {
@@ -214,7 +213,7 @@ def few_shot(
     protocol = Draws(pairs, k, test, per_class=per_class)
     draws = {seed: protocol.splits(seed)[0] for seed in (range(seeds) if isinstance(seeds, int) else map(int, seeds))}
     for split in draws.values():
-        model._check(split.train)
+        check_fit(model, split.train)
     if not draws:
         raise InputError("seeds is empty. Give at least one.")
     if test is not None and isinstance(pairs["label"].iloc[0], str):
@@ -222,11 +221,10 @@ def few_shot(
     elif test is not None:
         numeric_labels(test)
     results: list[tuple[dict[str, Any], pd.DataFrame]] = []
-    with sharing_work():
-        for seed, split in draws.items():
-            if model.verbose:
-                print(f"Draw {len(results) + 1} of {len(draws)}", file=sys.stderr)
-            results.append(_one_draw(variant(model, seed=seed), split, baseline, checkpoints))
+    for seed, split in draws.items():
+        if model.verbose:
+            print(f"Draw {len(results) + 1} of {len(draws)}", file=sys.stderr)
+        results.append(_one_draw(variant(model, seed=seed), split, baseline, checkpoints))
     data = {
         "sha256": pairs_hash(pairs),
         "test_sha256": None if test is None else pairs_hash(test),

@@ -18,7 +18,6 @@ from ..data import _splits
 from ..data._datasets import DATASETS, load_dataset
 from ..data._files import InputError, PathLike
 from ..data._pairs import as_pairs, read_pairs
-from ..models._inputs import once
 
 # %% ../../nbs/8_studies/01_protocols.ipynb #24af8af3
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def load_pairs(source: Source) -> pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         pairs = as_pairs(source, labelled=True)
         return pairs.assign(id=pairs["id"].astype(str) if "id" in pairs else row_ids(pairs))
-    return once(lambda: _read(source if isinstance(source, Rows) else Rows(source)), "pairs", source)
+    return _read(source if isinstance(source, Rows) else Rows(source))
 
 # %% ../../nbs/8_studies/01_protocols.ipynb #8d208249
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,6 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from contextvars import Context, copy_context
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from itertools import product
@@ -29,6 +28,7 @@ import torch
 from ..data._corpora import read_corpus
 from eara_nb.data._files import (
     BusyError,
+    Cache,
     InputError,
     PathLike,
     atomic_file,
@@ -43,9 +43,9 @@ from ..encoder._embeddings import SENTENCE_MODEL
 from ..entities._concepts import default_concept_table
 from ..entities._tagger import default_tagger
 from ..models import _prompt, _similarity
-from ..models._estimator import texts_of
-from ..models._inputs import Reader, once, sharing_work
-from ..models._loading import Model
+from ..models._estimator import alignment_fingerprint, check_fit, settings_of
+from ..models._inputs import Reader, texts_of
+from ..models._storage import Model
 from ..paraphrase._glossary import Glossary, default_glossary
 from ..retrieval._index import Index, ready_index
 from ._baselines import Baseline
@@ -71,7 +71,7 @@ def backbone_of(model: Estimator, pairs: pd.DataFrame) -> PathLike | None:
         return model.backbone or _similarity.BACKBONES[model.recipe]
     if model.recipe == "paper":
         return _prompt.MASKED_MODEL
-    return _prompt.BACKBONES["classes" if "classes" in model._check(pairs)[1] else "scores"]
+    return _prompt.BACKBONES["classes" if hasattr(check_fit(model, pairs).labels, "classes") else "scores"]
 
 # %% ../../nbs/8_studies/03_runner.ipynb #8725e633
 def _corpus_hash(corpus: Any) -> str:
@@ -105,7 +105,9 @@ def made_from(model: Estimator, pairs: pd.DataFrame) -> dict[str, Any]:
     "The arguments of `model`, with the recipe's values written out and each resource's hash in place of its name."
     values = {name: value for name, value in model.get_params(deep=False).items() if name not in ("device", "verbose")}
     if not isinstance(model, Baseline):
-        values["settings"] = asdict(model._settings())
+        values["settings"] = asdict(settings_of(model))
+        if callable(model.alignment):
+            values["alignment"] = alignment_fingerprint(model, pairs)
         values["tagger"] = model.alignment is not False and model.tagger
         if values["settings"].get("network") == "twin":
             values["wordbook"] = default_concept_table().state["sha256"]
@@ -113,7 +115,7 @@ def made_from(model: Estimator, pairs: pd.DataFrame) -> dict[str, Any]:
             values["companion"] = model.backbone is None and values["settings"]["folds"] > 1
     values["backbone"] = backbone_of(model, pairs)
     for name in values.keys() & _CONTENTS.keys():
-        values[name] = once(lambda: _CONTENTS[name](values[name]), "contents", name, values[name])  # noqa: B023
+        values[name] = _CONTENTS[name](values[name])
     return {"kind": type(model).__name__, **values}
 
 
@@ -144,18 +146,18 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _predictions(model: Any, test: pd.DataFrame) -> dict[str, Any]:
+def _predictions(model: Any, test: pd.DataFrame, cache: Cache | None) -> dict[str, Any]:
     classes = model.about_["labels"].get("classes")
     if classes and not isinstance(model, Baseline):
         chances = model.predict_proba(test)
         return {"id": row_ids(test), "prediction": np.array(classes)[chances.argmax(1)], "probabilities": chances}
-    guesses = model.predict(test)
+    guesses = model.predict(test) if isinstance(model, Baseline) else model.result_.predict(test, cache).answers
     if isinstance(model, Baseline):
         return {"id": row_ids(test), "prediction": guesses}
     return {
         "id": row_ids(test),
         "prediction": guesses,
-        "interval": model._intervals(guesses, 0.9).round(3),
+        "interval": model.result_.labels.intervals(guesses, 0.9).round(3),
     }  # with no second pass
 
 # %% ../../nbs/8_studies/03_runner.ipynb #8ada548a
@@ -176,12 +178,12 @@ class Run:
         also = {name: _rows_hash(pairs) for name, pairs in split.also.items()}
         return value_hash(plain([made_from(self.model, split.train), data, also, sorted(self.probes)]))[:16]
 
-    def perform(self, checkpoints: PathLike | None = None) -> dict[str, Any]:
+    def perform(self, checkpoints: PathLike | None = None, cache: Cache | None = None) -> dict[str, Any]:
         "Train, predict and probe. No test sentence can be retrieved in training."
         split, start, cpu = self.split, time.perf_counter(), time.process_time()
         unseen = pd.concat([pairs[["sentence1", "sentence2"]] for pairs in (split.test, *split.also.values())])
         model: Any = variant(self.model).fit(
-            split.train, validation=split.validation, exclude=unseen, checkpoints=checkpoints
+            split.train, validation=split.validation, exclude=unseen, checkpoints=checkpoints, cache=cache
         )
         seconds = {"fit": time.perf_counter() - start, "fit_cpu": time.process_time() - cpu}
         labels = {
@@ -189,7 +191,7 @@ class Run:
         }  # an error for each label
         record = {
             "about": model.about_ | {"labels": labels},
-            "test": _predictions(model, split.test),
+            "test": _predictions(model, split.test, cache),
             "also": {
                 name: {"id": row_ids(pairs), "prediction": model.predict(pairs)} for name, pairs in split.also.items()
             },
@@ -213,18 +215,18 @@ def write_compact(path: PathLike, kind: str, version: int, fields: Mapping[str, 
         draft.write_text("{" + ",\n".join(lines) + "}\n", encoding="utf-8")
 
 # %% ../../nbs/8_studies/03_runner.ipynb #dec6f52d
-def perform_once(run: Run, file: Path, **fields: Any) -> dict[str, Any]:
+def perform_once(run: Run, file: Path, cache: Cache | None = None, **fields: Any) -> dict[str, Any]:
     "The record in `file`. If there is none yet, `run` is performed or resumed, and stored there with `fields`."
     if not file.exists():
         with working_in(unfinished(file), keep=False) as work:
             if not file.exists():  # another command may have finished it just now
-                write_compact(file, "run", RUN_VERSION, fields | run.perform(work.folder / "training"))
+                write_compact(file, "run", RUN_VERSION, fields | run.perform(work.folder / "training", cache))
     return read_record(file, "run", RUN_VERSION)
 
 
-def perform_in(folder: PathLike | None, run: Run) -> dict[str, Any]:
+def perform_in(folder: PathLike | None, run: Run, cache: Cache | None = None) -> dict[str, Any]:
     "The record of `run`, kept in `folder` if there is one."
-    return run.perform() if folder is None else perform_once(run, Path(folder) / f"{run.key}.json")
+    return run.perform(None, cache) if folder is None else perform_once(run, Path(folder) / f"{run.key}.json", cache)
 
 # %% ../../nbs/8_studies/03_runner.ipynb #63279b2f
 @dataclass(frozen=True)
@@ -276,7 +278,7 @@ def _candidates(
         return
     model = variant(model, settings={**(model.settings or {}), **settings})
     # Networks that vote are each validated on a fold of their own.
-    votes = getattr(model._settings(), "network", None) == "cross" and model._settings().folds > 1
+    votes = getattr(settings_of(model), "network", None) == "cross" and settings_of(model).folds > 1
     if grid and split.validation is None and not votes:
         raise InputError("A search needs validation pairs. Give the protocol some, or use the paper's five networks.")
     for values in product(*grid.values()):
@@ -325,30 +327,32 @@ def plan(study: Study, only: Filter | None = None) -> list[Run]:
 
 # %% ../../nbs/8_studies/03_runner.ipynb #04f3213e
 _turn = Lock()
-_shared: dict[str, Context] = {}
+_shared: dict[str, Cache] = {}
 _Record = dict[str, Any] | None
 
 
-def _perform_here(run: Run, file: Path, made_for: Mapping[str, Any]) -> _Record:
+def _perform_here(run: Run, file: Path, made_for: Mapping[str, Any], cache: Cache) -> _Record:
     try:
-        return None if file.exists() else perform_once(run, file, made_for=made_for)
+        return None if file.exists() else perform_once(run, file, cache, made_for=made_for)
     except BusyError:
         return None
 
 
-def _on_worker(task: Callable[[], _Record], job: str) -> _Record:
+def _on_worker(task: Callable[[Cache], _Record], job: str) -> _Record:
     with _turn:
         if job not in _shared:
             _shared.clear()  # files may have changed since the last job
-            with sharing_work():
-                _shared[job] = copy_context()
-        return _shared[job].run(task)
+            _shared[job] = Cache()
+        return task(_shared[job])
 
 # %% ../../nbs/8_studies/03_runner.ipynb #751cdc46
-def _finished(tasks: Mapping[Path, Callable[[], _Record]], executor: Executor | None) -> Iterator[tuple[Path, _Record]]:
+def _finished(
+    tasks: Mapping[Path, Callable[[Cache], _Record]], executor: Executor | None
+) -> Iterator[tuple[Path, _Record]]:
     "Each task's file and record, as it ends."
     if executor is None:
-        yield from ((file, task()) for file, task in tasks.items())
+        cache = Cache()
+        yield from ((file, task(cache)) for file, task in tasks.items())
         return
     job = uuid.uuid4().hex
     files = {executor.submit(_on_worker, task, job): file for file, task in tasks.items()}
@@ -375,25 +379,26 @@ def run_study(
     verbose: bool = True,
 ) -> int:
     "Do the runs of `study` that `folder` lacks, and return how many. Each is checked before the first begins."
-    with sharing_work():
-        runs = {file: run for run in plan(study, only) if not (file := run_file(folder, run)).exists()}
-        for run in runs.values():
+    runs = {file: run for run in plan(study, only) if not (file := run_file(folder, run)).exists()}
+    for run in runs.values():
+        if isinstance(run.model, Baseline):
             run.model._check(run.split.train)
-        places = {file: {"study": study.name, **run.place} for file, run in runs.items()}
-        here, done = executor is None or isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor), 0
-        tasks = {
-            file: partial(_perform_here, run, file, places[file]) if here else run.perform for file, run in runs.items()
-        }
-        for file, record in _finished(tasks, executor):
-            if record and not here:
-                write_compact(file, "run", RUN_VERSION, {"made_for": places[file], **record})
-            done += bool(record)
-            if verbose:
-                place = "{study}: {set}, {arm}, seed {seed}, fold {fold}".format(**places[file])
-                news = (
-                    f"{record['seconds']['all']:.0f} s; {done} of {len(runs)}" if record else "left to another command"
-                )
-                print(f"{place} ({news})", file=sys.stderr)
+        else:
+            check_fit(run.model, run.split.train)
+    places = {file: {"study": study.name, **run.place} for file, run in runs.items()}
+    here, done = executor is None or isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor), 0
+    tasks = {
+        file: partial(_perform_here, run, file, places[file]) if here else partial(run.perform, None)
+        for file, run in runs.items()
+    }
+    for file, record in _finished(tasks, executor):
+        if record and not here:
+            write_compact(file, "run", RUN_VERSION, {"made_for": places[file], **record})
+        done += bool(record)
+        if verbose:
+            place = "{study}: {set}, {arm}, seed {seed}, fold {fold}".format(**places[file])
+            news = f"{record['seconds']['all']:.0f} s; {done} of {len(runs)}" if record else "left to another command"
+            print(f"{place} ({news})", file=sys.stderr)
     return done
 
 # %% ../../nbs/8_studies/03_runner.ipynb #2c01984f
@@ -407,7 +412,7 @@ def _per_pair(backbone: Backbone, pairs: pd.DataFrame, glossary: Any = None) -> 
 def _passes(run: Run) -> float:
     "How many times over a run reads a pair, with a pair that it learns from counted three times."
     model: Any = run.model
-    split, settings = run.split, model._settings()
+    split, settings = run.split, settings_of(model)
     networks, rows = settings.folds, len(split.train)
     held = rows / networks if networks > 1 else 0 if split.validation is None else len(split.validation)
     per_epoch = math.ceil((rows - held * (networks > 1)) / settings.batch_size)
@@ -438,13 +443,13 @@ def operations(run: Run) -> dict[object, float]:
     if isinstance(model, Baseline):
         return {run.key: _per_pair(load_backbone(name), run.split.test) * len(run.split.test)}
     each = _per_pair(
-        once(lambda: load_backbone(name), "backbone", name),
+        load_backbone(name),
         run.split.train,
         model.paraphrases if callable(model.paraphrases) else None,
     )
     work: dict[object, float] = {run.key: each * _passes(run)}
     if getattr(model, "retrieval", False):
-        work["index", name] = each / 2 * once(lambda: _embedded(model.corpus), "corpus size", model.corpus)
+        work["index", name] = each / 2 * _embedded(model.corpus)
     return work
 
 # %% ../../nbs/8_studies/03_runner.ipynb #6851f7eb
@@ -452,10 +457,9 @@ def estimate(studies: list[Study], folder: PathLike, gflops: float, only: Any = 
     "For each study: its runs, those that neither `folder` nor an earlier study has, and their hours at `gflops`."
     rows, counted = {}, set[str]()
     for study in studies:
-        with sharing_work():
-            runs = {run.key: run for run in plan(study, only)}
-            left = [run for key, run in runs.items() if key not in counted and not run_file(folder, run).exists()]
-            work = {piece: cost for run in left for piece, cost in operations(run).items()}
+        runs = {run.key: run for run in plan(study, only)}
+        left = [run for key, run in runs.items() if key not in counted and not run_file(folder, run).exists()]
+        work = {piece: cost for run in left for piece, cost in operations(run).items()}
         counted |= runs.keys()
         rows[study.name] = (len(runs), len(left), sum(work.values()) / (gflops * 1e9) / 3600)
     return pd.DataFrame(list(rows.values()), list(rows), ["runs", "left", "hours"])

@@ -23,8 +23,7 @@ from scipy import stats
 from ..data._files import InputError, PathLike, read_record
 from ..data._metrics import Floats
 from ..data._pairs import numeric_labels
-from ..models._cloze import label_of
-from ..models._inputs import sharing_work
+from ..models._result import label_of
 from ._protocols import Draws, load_pairs, row_ids
 from ._runner import RUN_VERSION, Run, Study, plan, run_file, write_compact
 
@@ -343,11 +342,10 @@ class Summary:
 # %% ../../nbs/8_studies/04_summaries.ipynb #8c555fcd
 def summarise(study: Study, folder: PathLike) -> Summary:
     "Judge the stored runs of `study` against its data, and store the result as `NAME.json` in place of the last."
-    with sharing_work():
-        trials, rows = (
-            _trials(study, folder),
-            {name: len(load_pairs(protocol.data)) for name, protocol in study.sets.items()},
-        )
+    trials, rows = (
+        _trials(study, folder),
+        {name: len(load_pairs(protocol.data)) for name, protocol in study.sets.items()},
+    )
     if not trials:
         raise InputError(
             f"{folder} holds no finished run of {study.name} with today's settings and data. Run it first."
@@ -377,8 +375,7 @@ def load_summary(name: str, folder: PathLike) -> Summary:
 def flipped_pairs(study: Study, folder: PathLike, comparison: str) -> pd.DataFrame:
     "The test pairs that flipped in one of the study's comparisons, with their sentences, for every set and seed."
     (after, before), tables = study.comparisons[comparison], []
-    with sharing_work():
-        cells = _trials(study, folder)
+    cells = _trials(study, folder)
     for (name, backbone, arm), trials in cells.items():
         others = cells.get((name, backbone, before), {}) if arm == after and name in study.sets else {}
         for seed in sorted(trials.keys() & others.keys()):

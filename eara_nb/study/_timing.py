@@ -24,7 +24,7 @@ from ..data._files import PathLike
 from ..encoder._forward import half_type
 from ..encoder._toys import WORDS, toy_checkpoint
 from ..entities._spans import Span
-from ..models._estimator import Texts
+from ..models._inputs import Texts
 from ..models._prompt import PromptModel
 from ..models._similarity import SimilarityModel
 

@@ -99,7 +99,7 @@ _TO_CLASSIFY = [
 
 
 def _held_out(report: Mapping[str, Any], *columns: str) -> str:
-    from eara_nb.models._estimator import beside_baselines
+    from eara_nb.models._evaluation import beside_baselines
 
     table = beside_baselines(report)[list(columns)]
     return f"\nOn {report['n']} held-out pairs ({_CAVEAT}), with 95% intervals:\n{table.to_string()}\n"

@@ -20,7 +20,7 @@ from ..data._files import InputError, atomic_file, atomic_folder, check_unused, 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from eara_nb.models._loading import Model
+    from eara_nb.models._storage import Model
     from eara_nb.study._cross_validation import CrossValidation
 
 # %% auto #0
@@ -244,12 +244,11 @@ def _train(args: Namespace) -> None:
     method = args.method or ("prompt" if isinstance(pairs["label"].iloc[0], str) else "eara")
     model = _model_for(args, method)
 
-    from eara_nb.models._inputs import sharing_work
     from eara_nb.study._cross_validation import cross_validate, plan_folds
 
     if args.cv:
         plan_folds(model, pairs, 5, args.group)
-    with working_in(unfinished(args.out), keep=False) as work, sharing_work():
+    with working_in(unfinished(args.out), keep=False) as work:
         model.fit(pairs, **extra, checkpoints=work.folder / "model")
         folds = cross_validate(model, pairs, group=args.group, checkpoints=work.folder / "folds") if args.cv else None
         figures = _save(model, folds, args)
@@ -271,7 +270,12 @@ def _new_columns(model: Model, pairs: pd.DataFrame, details: bool, level: float 
     else:
         added = pd.DataFrame({"prediction": model.predict(pairs)})
         if level is not None:
-            added[["prediction_low", "prediction_high"]] = model._intervals(added["prediction"].to_numpy(), level)
+            from eara_nb.models._estimator import result_of
+            from eara_nb.models._result import Scores
+
+            labels = result_of(model).labels
+            assert isinstance(labels, Scores)
+            added[["prediction_low", "prediction_high"]] = labels.intervals(added["prediction"].to_numpy(), level)
     return (added.assign(truncated=model.truncated(pairs)) if details else added).round(6)
 
 # %% ../../nbs/9_tools/07_commands.ipynb #2825ef74
@@ -340,7 +344,7 @@ def _training_pairs(args: Namespace) -> pd.DataFrame:
 
 # %% ../../nbs/9_tools/07_commands.ipynb #79e10464
 def _figures(report: Mapping[str, Any], caveat: str) -> Iterator[str]:
-    from eara_nb.models._estimator import beside_baselines
+    from eara_nb.models._evaluation import beside_baselines
     from eara_nb.study._baselines import checkup_table
 
     yield f"{report['n']} pairs, with 95% intervals{caveat}:\n{beside_baselines(report).to_string()}"

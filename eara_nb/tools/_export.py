@@ -23,20 +23,18 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from torch import Tensor
 
 from ..data._files import InputError, PathLike, atomic_folder, write_record
-from ..data._metrics import accuracy
+from ..data._metrics import Floats, accuracy
 from ..data._pairs import pairs_hash
 from ..encoder._backbones import FAMILIES, PARTS, load_masked_lm_head, locate, opening, skipped_positions
 from ..encoder._embeddings import mean_vector
 from ..encoder._forward import BUCKETS, Architecture, Encoder
 from ..encoder._tokens import Vocabulary
-from ..models._bi_encoder import BiEncoder, Floats
+from ..models._bi_encoder import BiEncoder
 from ..models._cloze import Cloze
-from ..models._estimator import CutWarning, Texts, correlation, texts_of
-from ..models._inputs import Network
-from ..models._loading import Model
-from ..models._prompt import answers_of, gold_of
+from ..models._inputs import CutWarning, Network, Texts, correlation, texts_of
 from ..models._recipes import CrossEncoder
 from ..models._result import model_card
+from ..models._storage import Model
 
 # %% ../../nbs/9_tools/04_export.ipynb #f08ec9ed
 def pad_id(vocabulary: Vocabulary) -> int:
@@ -205,7 +203,7 @@ def _write_pooling(folder: Path, network: Network) -> None:
 @torch.no_grad()
 def write_form(folder: Path, model: Model, network: Network) -> None:
     "Write one of `model`'s networks into the empty `folder`, in the form that `form_of` names."
-    form, family, vocabulary = form_of(model), model.about_["backbone"]["family"], model._reader.vocabulary
+    form, family, vocabulary = form_of(model), model.about_["backbone"]["family"], model.result_.reader.vocabulary
     shape, pad = network.encoder.shape, pad_id(vocabulary)
     if form == "sentence encoder":
         top = {} if family == "distilbert" else _named("pooler.dense", torch.eye(shape.width), torch.zeros(shape.width))
@@ -236,7 +234,7 @@ def left_behind(model: Model) -> Iterator[str]:
         yield "the calibration of the probabilities"
     if len(model.networks_) > 1:
         yield f"the vote: this is one network of {len(model.networks_)}"
-    if model._reader.glossary:
+    if model.result_.reader.glossary:
         yield "the paraphrases of rare words"
     if form != "sentence encoder" and model.settings_.symmetric:
         yield "the mean over both orders: swapping the sentences can now change the score"
@@ -283,14 +281,14 @@ def exported_answers(folder: Path, model: Model, texts: Texts) -> Any:
         theirs = getattr(transformers, _LOADERS[form_of(model)]).from_pretrained(folder)
     parts = [_run(model, tokenizer, theirs, texts[i : i + 8]) for i in range(0, len(texts), 8)]
     outputs: Floats = torch.cat(parts).double().numpy()
-    return answers_of(softmax(outputs, 1), model.about_["labels"]) if outputs.shape[1] > 1 else outputs[:, 0]
+    return model.result_.labels.answers(softmax(outputs, 1)) if outputs.shape[1] > 1 else outputs[:, 0]
 
 # %% ../../nbs/9_tools/04_export.ipynb #be9704ab
 def _comparable(model: Model, pairs: pd.DataFrame) -> pd.DataFrame:
     network = model.networks_[0]
     if not isinstance(network, Cloze) or network.classifier:
         return pairs
-    (mask,) = model._reader.vocabulary.tokens([network.template.mask])
+    (mask,) = model.result_.reader.vocabulary.tokens([network.template.mask])
     typed = np.array([mask in first or mask in second for first, second in texts_of(pairs)])
     return pairs.iloc[np.flatnonzero(~(typed | model.truncated(pairs)))]
 
@@ -301,7 +299,7 @@ def difference(folder: Path, model: Model, pairs: pd.DataFrame) -> dict[str, Any
     found: dict[str, Any] = {"given": given, "n": len(pairs), "sha256": pairs_hash(pairs)}
     if pairs.empty:
         return found
-    gold = gold_of(pairs, labels) if "label" in pairs else None
+    gold = model.result_.labels.gold(pairs) if "label" in pairs else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CutWarning)  # both cut them, each in its own way
         ours, theirs = model.predict(pairs), exported_answers(folder, model, texts_of(pairs))
@@ -364,7 +362,7 @@ def _use(model: Model) -> str:
     network, labels, code = model.networks_[0], model.about_["labels"], _USES[form_of(model)]
     if not isinstance(network, Cloze):
         return code.format(pair=_PAIR, softmax="")
-    (mask,) = model._reader.vocabulary.tokens([network.template.mask])
+    (mask,) = model.result_.reader.vocabulary.tokens([network.template.mask])
     prompt = filled(model.about_["template"], mask, "Pt is afebrile.", "The patient has no fever.")
     code = code.format(
         pair=_PAIR, softmax=", apply_softmax=True", prompt=prompt, ids=network.ids, words=labels["words"]
@@ -376,7 +374,7 @@ def _use(model: Model) -> str:
 
 
 def _card(model: Model, record: Mapping[str, Any]) -> str:
-    _, heading, rest = model_card(model.about_).partition("\n## Limits")
+    _, heading, rest = model_card(model.result_).partition("\n## Limits")
     return (
         f"# A {record['form']}, exported from an eara_nb model\n\n"
         "It is a part of that model, and that model's figures do not hold for it. With its path in `folder`:\n\n"

@@ -6,9 +6,7 @@
 __all__ = ['Shelf', 'sketches', 'Scorer', 'Search', 'candidates_for', 'heads_of', 'spread', 'Matches', 'match']
 
 # %% ../../nbs/9_tools/01_match.ipynb #748f96f2
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -22,7 +20,8 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from ..data._corpora import read_collection
-from ..data._files import InputError
+from ..data._files import Cache, InputError
+from ..data._pairs import as_pairs
 from ..data._text import notice
 from ..eara._retriever import Vectors, find_neighbours
 from ..encoder._forward import AttentionHook, by_length, encode
@@ -30,10 +29,10 @@ from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._clashes import Facts, clashes
 from ..entities._concepts import default_concept_table
 from ..models._bi_encoder import BiEncoder, compare
-from ..models._estimator import CutWarning
-from ..models._inputs import Network, Pair, Reader, sharing_work
-from ..models._loading import Model
+from ..models._estimator import result_of
+from ..models._inputs import Network, Pair, Reader
 from ..models._matching import Side, read_sentence, sides_of, spellings_of
+from ..models._storage import Model
 
 # %% ../../nbs/9_tools/01_match.ipynb #8947802d
 class _Kept(NamedTuple):
@@ -56,7 +55,7 @@ def _side(kept: Sequence[_Kept], spellings: Tensor) -> Side:
 
 # %% ../../nbs/9_tools/01_match.ipynb #e33c5d48
 class Shelf(Network):
-    "Scores as `twin` does. Within `sharing_work`, it encodes no sentence twice."
+    "Scores as `twin` does. With one cache, it encodes no sentence twice."
 
     reads_order, reads_types = False, True
 
@@ -91,7 +90,9 @@ class Shelf(Network):
             self._shelve([new[i] for i in group])
         return [self.kept[id(pieces)] for pieces in sentences]
 
-    def forward(self, pairs: Sequence[Pair], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, pairs: Sequence[Pair], hook: AttentionHook | None = None, cache: Cache | None = None
+    ) -> tuple[Tensor, Tensor]:
         kept, scores = self.take([pieces for pair in pairs for pieces in pair]), self.tensor(np.empty((len(pairs), 1)))
         firsts, seconds = kept[::2], kept[1::2]
         for group in by_length([max(len(a.shares), len(b.shares)) for a, b in zip(firsts, seconds, strict=True)], 1024):
@@ -113,23 +114,24 @@ def sketches(shelf: Shelf, sentences: Sequence[Pieces]) -> Vectors:
 
 # %% ../../nbs/9_tools/01_match.ipynb #2df4a15b
 class Scorer:
-    "Scores pairs of sentences by `model`, each once. Use it within `sharing_work`."
+    "Scores pairs of sentences by `model`, each once."
 
     def __init__(self, model: Model, verbose: bool = False) -> None:
-        self.model, self.verbose, self.known = copy(model._ready()), verbose, dict[tuple[str, str], float]()
+        self.model, self.result, self.cache = model, result_of(model), Cache()
+        self.verbose, self.known = verbose, dict[tuple[str, str], float]()
         self.cut = False  # whether any pair was too long
-        network, reader = model._ready()._scorers()[0], self.model._reader
+        network, reader = self.result.networks[0], self.result.reader
         if isinstance(network, BiEncoder):
             self.shelf, self.reader = Shelf(network, reader.vocabulary), reader
-            self.model.networks_, self.model.fast = [self.shelf], False
+            self.result = replace(self.result, networks=(self.shelf,))
             return
-        lender = getattr(model, "_companion", None)
+        lender = self.result.prompt.sentence_encoder if self.result.prompt else None
         self.reader = Reader(lender.vocabulary if lender else reader.vocabulary)
         parts = (lender or network).encoder, self.reader.vocabulary, network.max_length, default_concept_table()
         self.shelf = Shelf(BiEncoder(*parts, concepts=False, clashes=False), self.reader.vocabulary)
 
     def _key(self, first: str, second: str) -> tuple[str, str]:
-        return (second, first) if self.model.settings_.symmetric and second < first else (first, second)
+        return (second, first) if self.result.settings.symmetric and second < first else (first, second)
 
     def __getitem__(self, pair: tuple[str, str]) -> float:
         return self.known[self._key(*pair)]
@@ -137,7 +139,9 @@ class Scorer:
     def sketches(self, sentences: Sequence[str]) -> Vectors:
         # Paired with itself, a sentence is worded as in most of its pairs, so the shelf will have it ready for them.
         starts = self._progress(range(0, len(sentences), 1024), "Encoding")
-        chunks = (self.reader.pairs([(text, text) for text in sentences[i : i + 1024]]) for i in starts)
+        chunks = (
+            self.reader.pairs([(text, text) for text in sentences[i : i + 1024]], cache=self.cache) for i in starts
+        )
         return np.concatenate([sketches(self.shelf, [pair[0] for pair in chunk]) for chunk in chunks])
 
     def score(self, pairs: Iterable[tuple[str, str]]) -> None:
@@ -145,9 +149,9 @@ class Scorer:
         # The model's one warning names the rows that it cut, and those numbers would mean nothing to the user here.
         for start in self._progress(range(0, len(new), 4096), "Scoring"):
             chunk = new[start : start + 4096]
-            with warnings.catch_warnings(record=True, action="always") as raised:
-                self.known.update(zip(chunk, self.model.predict(chunk).tolist(), strict=True))
-            self.cut |= any(each.category is CutWarning for each in raised)
+            found = self.result.predict(as_pairs(chunk, labelled=False), self.cache, warn=False)
+            self.known.update(zip(chunk, found.answers.tolist(), strict=True))
+            self.cut |= bool(found.cut.any())
 
     def _progress(self, steps: range, title: str) -> Iterable[int]:
         return tqdm(steps, title, disable=not self.verbose, delay=5, mininterval=2, leave=False)
@@ -185,7 +189,7 @@ def candidates_for(
     waiting, count = queries, search.candidates + (queries is pool)  # a sentence is its own nearest
     while waiting:
         pairs = [(a, b) for a, row in zip(waiting, _proposals(scorer, waiting, pool, count), strict=True) for b in row]
-        if queries is pool and scorer.model.settings_.symmetric:
+        if queries is pool and scorer.result.settings.symmetric:
             pairs += [(b, a) for a, b in pairs]
         scorer.score(pairs)
         for a, b in pairs:
@@ -289,7 +293,7 @@ def _search(model: Model, top: int | None, threshold: float | None, candidates: 
             raise InputError(f"{name} is {value!r}. Give a whole number from 1.")
     if hasattr(model, "classes_"):
         raise InputError("Matching ranks by score, and this model predicts classes.")
-    low, high = model._ready().about_["labels"]["scale"]
+    low, high = result_of(model).about()["labels"]["scale"]
     if threshold is not None and not low < threshold <= high:
         raise InputError(f"threshold is {threshold}, and this model scores from {low:g} to {high:g}.")
     top = 5 if top is None and threshold is None else top
@@ -365,11 +369,10 @@ def match(
         notice(f"{len(alone):,} of {len(own):,} groups are not in the second collection, and have no matches.")
     cut = False
     for batch in _batches({name: len(own[name]) + len(pool[name]) * (pool is not own) for name in own if name in pool}):
-        with sharing_work():
-            scorer = Scorer(model, model.verbose)
-            found += [_match_group(scorer, own[name], pool[name], search) for name in batch]
+        scorer = Scorer(model, model.verbose)
+        found += [_match_group(scorer, own[name], pool[name], search) for name in batch]
         scores |= scorer.known if len(scores) < 10**6 else {}  # plenty to choose pairs to label from
         cut |= scorer.cut
     if cut:
-        notice(f"Some pairs were cut to the model's {model._ready().settings_.max_length} tokens.")
+        notice(f"Some pairs were cut to the model's {result_of(model).settings.max_length} tokens.")
     return _answer(found, scores, group is not None, others is None and threshold is not None)

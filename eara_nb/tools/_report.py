@@ -17,19 +17,22 @@ from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
 from ..data._pairs import numeric_labels, where
-from ..models._cloze import label_of
-from ..models._estimator import CutWarning, source_of
-from ..models._loading import Model
+from ..models._estimator import result_of
+from ..models._inputs import CutWarning, source_of
 from ..models._pages import page, place, render
 from ..models._prompt import PromptModel
+from ..models._result import Scores, label_of
+from ..models._storage import Model
 
 # %% ../../nbs/9_tools/03_report.ipynb #d00a9e33
 def _of_scores(model: Model, pairs: pd.DataFrame) -> pd.DataFrame:
     table = pd.DataFrame({"label": numeric_labels(pairs), "prediction": model.predict(pairs)})
-    if model._ready().about_["labels"].get("uncalibrated"):
+    labels = result_of(model).labels
+    assert isinstance(labels, Scores)
+    if not labels.calibrated:
         ranks = table.rank(pct=True)
         return table.assign(miss=(ranks["prediction"] - ranks["label"]).abs())
-    low, high = model._intervals(table["prediction"].to_numpy(), 0.9).T
+    low, high = labels.intervals(table["prediction"].to_numpy(), 0.9).T
     return table.assign(miss=(table["prediction"] - table["label"]).abs(), covered=table["label"].between(low, high))
 
 
@@ -219,7 +222,7 @@ def _errors(pairs: pd.DataFrame, table: pd.DataFrame) -> list[dict[Any, Any]]:
 
 
 def _body(model: Model, pairs: pd.DataFrame, report: Mapping[str, Any]) -> Markup:
-    about, table, source = model._ready().about_, outcomes(model, pairs), source_of(pairs)
+    about, table, source = result_of(model).about(), outcomes(model, pairs), source_of(pairs)
     labels, uncalibrated = about["labels"], about["labels"].get("uncalibrated", False)
     if "classes" in labels:
         plot = render(_CONFUSION, classes=labels["classes"], counts=confusion(table, labels["classes"]))
