@@ -21,7 +21,8 @@ from eara_nb.data._pairs import as_pairs, pairs_hash, read_pairs, read_unlabelle
 from eara_nb.data._sentences import split_sentences
 from eara_nb.data._text import File, open_text
 from eara_nb.entities._lexicon import read_obo
-from eara_nb.entities._tagger import read_spans, read_terms
+from eara_nb.entities._spans import read_spans
+from eara_nb.entities._tagger import read_terms
 from eara_nb.paraphrase._sources import read_glossary, read_wiktionary
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

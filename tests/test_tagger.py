@@ -271,7 +271,12 @@ def test_only_a_text_is_tagged(text):
 
 def test_declared_types_serve_every_source_and_are_stored(ontology, tmp_path):
     (tmp_path / "terms.csv").write_text("device,stent\nDEVICE,pacemaker\n")  # the types tell which column is which
-    options = {"terms": tmp_path / "terms.csv", "obo": {ontology: "gait"}, "types": ["Device", "gait"], "defaults": False}
+    options = {
+        "terms": tmp_path / "terms.csv",
+        "obo": {ontology: "gait"},
+        "types": ["Device", "gait"],
+        "defaults": False,
+    }
     text, expected = "Stents, wobbly gait", [("Stents", "Device"), ("wobbly gait", "gait")]
     state = json.loads(json.dumps(Tagger(**options).state()))
     assert shown(Tagger.from_state(state), text) == expected

@@ -187,7 +187,7 @@ def read_terms(terms: PathLike | Mapping[str, str], types: Sequence[str] = TYPES
     for where, term, kind in _term_rows(terms, [kind.lower() for kind in types]):
         if not isinstance(term, str) or not any(map(str.isalnum, term)):
             raise InputError(f"{where}: the term is empty, or is not text.")
-        kind = spellings.get(str(kind).strip().lower())
+        kind = spellings.get(str(kind).strip().lower(), "")
         check_type(kind, spellings.values(), where)
         if entries.setdefault(name_key(term), kind) != kind:
             raise InputError(f"{where}: this term was given before with another type.")
