@@ -69,7 +69,7 @@ def test_a_model_that_only_memorised_is_not_sure_of_new_pairs(toy):
         model.predict_interval(test)
 
 
-def test_companion_is_saved_and_comes_only_when_asked_for(toys, tmp_path):
+def test_a_prompts_sentence_encoder_is_saved_and_comes_only_when_asked_for(toys, tmp_path):
     training, test = SCORES
     alone = PromptModel(backbone=toys["roberta"], **QUICK).fit(training.head(24))
     model = PromptModel(backbone=toys["roberta"], companion=toys["bert"], **QUICK).fit(training.head(24))

@@ -26,7 +26,7 @@ def untrained(kind, backbone, device, **settings):
     common = {"backbone": backbone, "device": device, "alignment": True, "tagger": first_word, "verbose": False}
     if kind == "prompt":
         return PromptModel(paraphrases=False, settings=settings | {"folds": 1}, **common)
-    own = {"folds": 1} if kind == "paper" else {"learning_rate": 1e-4}  # the twin's copies are averaged
+    own = {"folds": 1} if kind == "paper" else {"learning_rate": 1e-4}  # the bi-encoder's copies are averaged
     return SimilarityModel(
         ["No fever."], recipe=kind, retrieval=False, paraphrases=False, settings=settings | own, **common
     )

@@ -1,6 +1,7 @@
 "What both models promise, for every family and recipe."
 
 import copy
+import pickle
 from functools import partial
 
 import numpy as np
@@ -24,15 +25,15 @@ from eara_nb import (
     load_dataset,
     load_model,
 )
+from eara_nb.data._files import Cache
+from eara_nb.eara import alignment_loss, type_code
 from eara_nb.encoder import _forward, _training
 from eara_nb.encoder._alignment import regularizer
 from eara_nb.encoder._forward import encode
-from eara_nb.models import _recipes
-from eara_nb.models import _similarity
+from eara_nb.models import _recipes, _similarity
 from eara_nb.models._evaluation import untrained_scores
 from eara_nb.models._inputs import Reader
 from eara_nb.retrieval import _index
-from eara_nb.retrieval import _index as _neighbours
 
 PAIRS = load_dataset("sample").head(12)
 NOTES = ["Aspirin for chest pain. No fever. Insulin was stopped. The left knee is swollen."]
@@ -45,7 +46,7 @@ KINDS = {
 
 
 def fitted(kind, backbone, changes=None, pairs=PAIRS, **arguments):
-    folds = {} if kind == "default" else {"folds": 1}  # prompts in halves are tested with their calibration
+    folds = {} if kind == "default" else {"folds": 1}  # cross-fitted prompts are tested with their calibration
     return KINDS[kind](backbone=backbone, settings=QUICK | folds | (changes or {}), verbose=False, **arguments).fit(
         pairs
     )
@@ -134,7 +135,7 @@ def test_training_moves_attention_toward_the_target(kind, toy):
         changes = {"epochs": 12, "learning_rate": 1e-2, "align_weight": weight, "align_temperature": 0.25}
         training = [(*pair, label) for label, pair in enumerate(texts[:16])]
         model = fitted(kind, toy, changes, training, alignment=True, tagger=tagger)
-        (network,), reader = model.networks_, Reader(model._reader.vocabulary, tagger)
+        (network,), reader = model.networks_, Reader(model.result_.reader.vocabulary, tagger)
         rows = [row for pair in reader.pairs(texts[16:], network.prefixes) for row in network.rows(pair)]
         return encode(network.encoder, rows, hook=regularizer(model.settings_, network.encoder.shape)).measured
 
@@ -148,19 +149,19 @@ def test_paper_recipe_scores_without_a_tagger(toy, tmp_path):
 
 @pytest.mark.parametrize("kind", ["default", "paper"])
 def test_held_out_sentences_are_never_retrieved(kind, toy, monkeypatch):
-    sample, lessons = load_dataset("sample").head(24), []
+    sample, made = load_dataset("sample").head(24), []
     index = build_index([*sample["sentence1"], *sample["sentence2"], "One.", "Two."], toy, verbose=False)
-    monkeypatch.setattr(_similarity, "Lesson", lambda *fields: lessons.append(_recipes.Lesson(*fields)) or lessons[-1])
+    monkeypatch.setattr(_similarity, "Examples", lambda *fields: made.append(_recipes.Examples(*fields)) or made[-1])
     changes = QUICK | {"neighbours": 2} | ({"folds": 1} if kind == "paper" else {})
     model = SimilarityModel(index, backbone=toy, recipe=kind, settings=changes, verbose=False)
     model.fit(sample[:12], validation=sample[12:18], exclude=sample[18:])
-    seen = [sorted(side.text for pair in found for side in pair) for found in lessons[0].retrieved]
+    seen = [sorted(side.text for pair in found for side in pair) for found in made[0].retrieved]
     assert seen == [["One.", "One.", "Two.", "Two."]] * 12
 
 
 def test_folds_vote_by_their_mean(toy):
     model = fitted("paper", toy, {"folds": 3, "scale": (-100, 100)})
-    vote, *members = model._scores(PAIRS)
+    vote, members = model.predict(PAIRS), model.result_.predict(PAIRS).by_network
     assert len(members) == 3 and np.allclose(vote, np.mean(members, axis=0))
     expected = np.mean([np.corrcoef(PAIRS["label"], member)[0, 1] for member in members])
     assert model.evaluate(PAIRS)["average_pearson"] == pytest.approx(expected)
@@ -225,7 +226,7 @@ def test_out_of_memory_gives_advice(toy, monkeypatch):
     def exhausted(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_recipes.F, "mse_loss", exhausted)
+    monkeypatch.setattr(_recipes, "eara_loss", exhausted)
     with pytest.raises(InputError, match="Lower batch_size"):
         fitted("default", toy)
 
@@ -238,7 +239,6 @@ def test_folds_share_tags_vectors_and_neighbours(toy, monkeypatch):
         return embed(backbone, sentences, *rest)
 
     monkeypatch.setattr(_index, "embed", counting)
-    monkeypatch.setattr(_neighbours, "embed", counting)
     model = SimilarityModel(
         NOTES, backbone=toy, tagger=lambda text: tagged.append(text) or [], settings=QUICK, verbose=False
     )
@@ -255,6 +255,140 @@ def test_repeats_are_encoded_once(model, monkeypatch):
 
 
 def test_fast_mode_stays_close_and_leaves_the_model_as_it_was(model):
-    exact, twin = model.predict(PAIRS), copy.deepcopy(model).set_params(fast=True)
-    assert np.abs(twin.predict(PAIRS) - exact).max() < 0.3
-    assert np.array_equal(copy.deepcopy(twin).set_params(fast=False).predict(PAIRS), exact)
+    exact, fast = model.predict(PAIRS), copy.deepcopy(model).set_params(fast=True)
+    assert np.abs(fast.predict(PAIRS) - exact).max() < 0.3
+    assert np.array_equal(copy.deepcopy(fast).set_params(fast=False).predict(PAIRS), exact)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fitted_model_keeps_no_sentence(kind, toy):
+    model = KINDS[kind](backbone=toy, settings=QUICK | {"folds": 2}, alignment=True, verbose=False)
+    model.fit(PAIRS, cache=Cache()).set_params(fast=True).predict([("A zebra bit him.", "Pain.")])
+    stored = pickle.dumps(model.result_)
+    assert not [
+        text for text in [*PAIRS["sentence1"], "A zebra bit him.", "Insulin was stopped."] if text.encode() in stored
+    ]
+
+
+def test_a_failed_fit_leaves_the_last_result(model):
+    again = copy.copy(model).set_params(seed=1, tagger=lambda text: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        again.fit(PAIRS)
+    assert again.about_ == model.about_ and np.array_equal(again.predict(PAIRS), model.predict(PAIRS))
+
+
+def test_wrapping_alignment_loss_equals_the_papers_recipe(toy):
+    changes = {"epochs": 2, "align_weight": 5, "align_layer": 1, "align_heads": [1, 3], "align_to": "logits"}
+    ours, wrapped, halved = (
+        fitted("paper", toy, changes, alignment=alignment).predict(PAIRS)
+        for alignment in (True, lambda *batch: alignment_loss(*batch), lambda *batch: alignment_loss(*batch) / 50)
+    )
+    assert np.array_equal(ours, wrapped) and not np.allclose(ours, halved, atol=1e-3)
+
+
+def to_the_start(attention, types, mask):
+    return -(attention[..., 0] * mask[:, None]).mean()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_own_alignment_function_trains_and_is_recorded(kind, toy, tmp_path):
+    ours = fitted(kind, toy, {"align_weight": 20}, alignment=True)
+    model = clone(clone(ours).set_params(alignment=to_the_start)).fit(PAIRS)
+    assert not np.allclose(model.predict(PAIRS), ours.predict(PAIRS), atol=1e-3) and "alignment" not in ours.about_
+    model.save(tmp_path)
+    loaded = load_model(tmp_path)
+    assert (
+        loaded.about_["alignment"] == {"own": "to_the_start"} and "to_the_start" in (tmp_path / "README.md").read_text()
+    )
+    assert np.array_equal(loaded.predict(PAIRS), model.predict(PAIRS))
+    if kind == "prompt":
+        with pytest.raises(InputError, match="own alignment function, which is not saved"):
+            loaded.fit(PAIRS)
+
+
+def test_cross_validation_tells_alignment_functions_apart(toy, tmp_path):
+    def predictions(alignment, folder):
+        changes = QUICK | {"folds": 1, "align_weight": 20}
+        model = PromptModel(backbone=toy, alignment=alignment, settings=changes, verbose=False)
+        return cross_validate(model, load_dataset("sample").head(16), folds=2, checkpoints=folder).record["metrics"]
+
+    assert (
+        predictions(alignment_loss, tmp_path) != predictions(to_the_start, tmp_path) == predictions(to_the_start, None)
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_own_entity_types_are_aligned_and_saved(kind, toy, tmp_path):
+    seen = set()
+
+    def noting(attention, types, mask):
+        seen.update(types.flatten().tolist())
+        return alignment_loss(attention, types, mask)
+
+    def tagger(text):
+        return [(0, 1, "device"), (len(text) - 1, len(text), "gene")]
+
+    model = fitted(kind, toy, {"align_types": "paper"}, alignment=noting, tagger=tagger)
+    assert type_code("device") in seen and type_code("gene") not in seen
+    model.save(tmp_path)
+    assert np.array_equal(load_model(tmp_path, tagger=tagger).predict(PAIRS), model.predict(PAIRS))
+    assert "device" in model.explain("Pump failed", "Pain")._repr_html_()
+
+
+def test_a_tagger_with_types_of_its_own_is_saved_in_the_model(toy, tmp_path):
+    tagger = Tagger(terms={"pump": "device", "stent": "device"}, types=["device"], defaults=False)
+    model, pair = (
+        fitted("default", toy, {"scale": (-100, 100)}, tagger=tagger),
+        [("The pump failed", "The pump is new")],
+    )
+    model.save(tmp_path)
+    assert (
+        load_model(tmp_path).predict(pair)
+        == model.predict(pair)
+        != load_model(tmp_path, tagger=lambda text: []).predict(pair)
+    )
+
+
+WRONG = {
+    "corpus": [3, True, len],
+    "backbone": [3, True, ["bert"]],
+    "recipe": [None, ["paper"]],
+    "alignment": ["no", 0.5, [], lambda attention: attention.sum(), Tagger],
+    "retrieval": ["no", len, 2],
+    "paraphrases": ["no", {"sob": "short of breath"}, Glossary],
+    "tagger": ["x", True, False, Tagger],
+    "settings": [[("epochs", 2)], "epochs=2"],
+    "seed": ["0", 1.5, None, -1],
+    "device": [0, True],
+    "fast": ["false", len],
+    "verbose": ["no"],
+    "template": [None, 3],
+    "label_words": [["Yes", "No"], {"same": 1}],
+    "head_from": [True, 3],
+    "companion": [3, len],
+}
+
+
+@pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
+def test_an_argument_of_the_wrong_kind_is_refused_before_any_work(kind, monkeypatch):
+    for module in ("_estimator", "_prompt"):
+        monkeypatch.setattr(f"eara_nb.models.{module}.load_backbone", lambda name: pytest.fail("work began"))
+    for name in kind().get_params():
+        for value in WRONG[name]:
+            with pytest.raises(InputError, match=f"^{name} is .* Give "):
+                kind(**{"alignment": True, name: value}).fit(PAIRS)
+
+
+def test_scoring_refuses_a_wrong_argument_too(model):
+    with pytest.raises(InputError, match=r"^fast is"):
+        copy.copy(model).set_params(fast="false").predict(PAIRS)
+    with pytest.raises(InputError, match=r"^alignment is"):
+        SimilarityModel(alignment="no").predict(PAIRS)
+    with pytest.raises(InputError, match=r"^glossary is"):
+        load_model("anywhere", glossary="ward.csv")
+
+
+def test_numbers_numpy_booleans_and_none_are_switches(toy):
+    plain = fitted("paper", toy, alignment=True, retrieval=False, paraphrases=False)
+    other = fitted("paper", toy, alignment=np.True_, retrieval=None, paraphrases=0, fast=0, seed=np.int64(0))
+    assert np.array_equal(plain.predict(PAIRS), other.predict(PAIRS)) and plain.about_ == other.about_

@@ -15,6 +15,7 @@ from mishaps import SEEDS, finish, kill, needs_fork, start
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
 from eara_nb.data._files import hash_files, working_in
+from eara_nb.eara import alignment_loss
 from eara_nb.encoder import _training
 from eara_nb.entities._spans import Span
 from eara_nb.study._protocols import OutOfFold
@@ -164,6 +165,7 @@ def test_another_fit_is_never_resumed_over(toys, steps, tmp_path):
         ("data", {"validation": PAIRS.head(4)}),
         ("settings", {"seed": 1}),
         ("settings", {"settings": QUICK | {"folds": 1, "epochs": 3}}),
+        ("settings", {"alignment": alignment_loss}),
         ("backbone", {"backbone": toys["distilbert"]}),
         ("word lists", {"alignment": False}),
         ("tags or paraphrases", {"tagger": lambda text: []}),
@@ -175,6 +177,26 @@ def test_another_fit_is_never_resumed_over(toys, steps, tmp_path):
     fit()
     assert steps["taken"] == 8
     assert not any(text.encode() in file.read_bytes() for file in tmp_path.iterdir() for text in PAIRS["sentence1"])
+
+
+def scaled_loss(factor):
+    return lambda *batch: factor * alignment_loss(*batch)
+
+
+def test_checkpoints_resume_under_the_same_alignment_function_only(toy, steps, tmp_path):
+    def fit(alignment, folder=tmp_path):
+        model = PromptModel(backbone=toy, alignment=alignment, settings=QUICK | {"folds": 1}, verbose=False)
+        return model.fit(PAIRS, checkpoints=folder).predict(PAIRS)
+
+    steps["left"] = 3
+    with pytest.raises(KeyboardInterrupt):
+        fit(scaled_loss(2))
+    same_value = lambda attention, *rest: 2 * alignment_loss(attention, *rest).detach() + 0 * attention.sum()  # noqa: E731
+    for other in (True, scaled_loss(3), same_value):
+        with pytest.raises(InputError, match="differs in its settings"):
+            fit(other)
+    resumed = fit(scaled_loss(2))
+    assert steps["taken"] == 8 and np.array_equal(resumed, fit(scaled_loss(2), None))
 
 
 @pytest.mark.slow

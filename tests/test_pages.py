@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from eara_nb.models._estimator import result_of
 from eara_nb import InputError, PromptModel, SimilarityModel, add_paraphrases, load_dataset, load_model, tag
+from eara_nb.models._estimator import result_of
 from eara_nb.study._baselines import check_up
 from eara_nb.tools._cli import main
 from eara_nb.tools._report import report_page

@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb.models._estimator import check_fit
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset
 from eara_nb.data import _metrics
+from eara_nb.models._estimator import check_fit
 from eara_nb.study import _protocols
 from eara_nb.study._baselines import Baseline
 from eara_nb.study._catalogue import CATALOGUE, GATED, Options, build_study

@@ -222,6 +222,9 @@ class PromptModel(PairModel):
     `paraphrases` is True, False or a glossary. `head_from` names a checkpoint whose masked-LM head to borrow.
     `companion` is a frozen sentence encoder to consult as well, True for the usual one, or False; by default there is
     one unless you name a `backbone`. The other arguments are as in `SimilarityModel`.
+
+    It learns from its labels that it is a classifier, so scikit-learn stratifies only if given `cv=StratifiedKFold()`.
+    `cross_val_predict(method="predict_proba")` renames the classes 0, 1, 2, sorted: give `label_words` for those.
     """
 
     _method, _recipes = "prompt", _RECIPES
