@@ -28,7 +28,7 @@ def _warm_up():
         _summaries,  # noqa: F401
     )
 
-    _training.EVERY = _resuming.PATIENCE = 0  # so that a kill often lands in the writing of a checkpoint
+    _training.EVERY = _training.PATIENCE = 0  # so that a kill often lands in the writing of a checkpoint
     eara_nb.tag("fever"), eara_nb.add_paraphrases("afebrile"), default_concept_table()
 
 
