@@ -5,7 +5,8 @@ INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # Two workers with one thread each: with fewer, state leaks from one notebook to the next.
 NOTEBOOKS := OMP_NUM_THREADS=1 PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
-BENCHMARKS := $(wildcard nbs/4_results/*_speed.ipynb nbs/4_results/*_scale.ipynb)
+BENCHMARKS := $(wildcard nbs/8_studies/*_benchmark.ipynb)
+BENCHMARK_RESULTS := $(wildcard nbs/4_results/*_speed.ipynb nbs/4_results/*_scale.ipynb)
 # Each floor in settings.ini, as a pin: torch>=2.6 becomes torch==2.6.*
 FLOORS := $(shell sed -n 's/^requirements = //p' settings.ini | tr ' ' '\n' | sed -n 's/>=\(.*\)/==\1.*/p')
 OLD_TORCH := $(patsubst torch==%.*,%,$(filter torch==%,$(FLOORS)))
@@ -64,17 +65,17 @@ docs:
 	rm -rf _docs && mv _proc/_site _docs && rm -r _proc
 	@echo "Open _docs/index.html."
 
-# Measures afresh, and rewrites these notebooks' outputs and their records in data/results. Keep the machine idle.
+# Measures afresh into data/results, and redraws the notebooks that show it. Keep the machine idle.
 bench: .venv/dev-installed
-	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace $(BENCHMARKS)
+	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute $(BENCHMARKS)
+	PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace --allow-errors $(BENCHMARK_RESULTS)
 	.venv/bin/nbdev_clean
-	@echo "The tables are in $(BENCHMARKS)."
+	@echo "The tables are in $(BENCHMARK_RESULTS). A failed assert there marks a sentence that the new figures do not bear out."
 
-# Uses the machine's own Python and torch, and installs nothing: a GPU node may have no network.
+# Uses the machine's own Python and torch, and installs nothing: a GPU node may have no network, and no Jupyter.
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests/test_gpu.py -m gpu
-	HF_HUB_OFFLINE=1 $(PYTHON) -c "from eara_nb.study._timing import device_benchmark as run; print(run().to_string())"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests/test_gpu.py tests/test_benchmarks.py -m gpu
 
 # nbdev_test succeeds when it finds nothing to run, so count what ran.
 define run_notebooks
