@@ -23,14 +23,17 @@ from matplotlib.axes import Axes
 
 from eara_nb.study._catalogue import (
     EARA,
+    ENTITY_COUNTS,
     FINE_TUNING,
     MASKED,
     NEITHER,
     NO_ALIGNMENT,
     NO_RETRIEVAL,
+    ONLOOKERS,
     PARTS,
     SIZES,
     SPELLING,
+    WORDS,
 )
 from ._cross_validation import EXPLAINED, PLAIN
 from eara_nb.study._exhibits import (
@@ -47,7 +50,6 @@ from eara_nb.study._exhibits import (
     ticks,
     used,
 )
-from ._probes import ENTITY_COUNTS, ONLOOKERS, WORDS
 
 # %% ../../nbs/8_studies/09_paper_exhibits.ipynb #6dd7fbb9
 ARMS, BOTH, CLINICAL = [EARA, NO_RETRIEVAL, NO_ALIGNMENT, NEITHER], "gain from both parts", ("n2c2", "BlueBERT")

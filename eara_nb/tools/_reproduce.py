@@ -8,22 +8,23 @@ __all__ = ['add_reproduce_arguments', 'reproduce_command']
 # %% ../../nbs/9_tools/08_reproduce.ipynb #c9e95eb2
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._commands import count
+from ._commands import add_device, assignment, comma_list, count, grouped
 
 if TYPE_CHECKING:
     from eara_nb.study._runner import Study
 
 # %% ../../nbs/9_tools/08_reproduce.ipynb #042bae5b
 def _filter(text: str) -> tuple[str, Any]:
-    axis, _, value = text.partition("=")
+    advice = "write set=NAME, backbone=NAME, arm=NAME or seed=N"
+    axis, value = assignment(text, advice=advice)
     if axis not in ("set", "backbone", "arm", "seed") or not value or (axis == "seed" and not value.isdecimal()):
-        raise ArgumentTypeError("write set=NAME, backbone=NAME, arm=NAME or seed=N")
+        raise ArgumentTypeError(advice)
     return axis, int(value) if axis == "seed" else value
 
 # %% ../../nbs/9_tools/08_reproduce.ipynb #0249f7a8
@@ -31,45 +32,25 @@ def add_reproduce_arguments(parser: ArgumentParser) -> None:
     "Declare the arguments that `reproduce_command` reads."
     add = parser.add_argument
     add("names", metavar="NAME", nargs="*", help="studies, or all; with none, list them")
-    add(
-        "--size",
-        choices=["quick", "cpu", "full"],
-        default="quick",
-        help="minutes; hours on a CPU; the papers' own, for a GPU",
-    )
+    sizes = "minutes; hours on a CPU; the papers' own, for a GPU"
+    add("--size", choices=["quick", "cpu", "full"], default="quick", help=sizes)
     add("--out", metavar="DIR", help="the folder of runs, to begin or go on with; by default results/SIZE")
     add("--estimate", action="store_true", help="count the runs that are left and their hours, and run nothing")
     add("--redraw", action="store_true", help="only draw DIR's tables and figures, which needs no data")
     add("--gflops", metavar="N", type=count, help="the machine's rate, for the estimate; by default 75 a thread")
-    add(
-        "--only",
-        metavar="AXIS=VALUE",
-        type=_filter,
-        action="append",
-        default=[],
-        help="keep to this set, backbone, arm or seed",
-    )
+    axes = "keep to this set, backbone, arm or seed"
+    add("--only", metavar="AXIS=VALUE", type=_filter, action="append", default=[], help=axes)
     where = parser.add_mutually_exclusive_group().add_argument
     where("--workers", metavar="N", type=count, default=1, help="processes to run at once")
     where("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, which will see the text")
-    add("--device", help="cpu or cuda; by default a GPU if there is one")
+    add_device(add)
     add("--quiet", action="store_true", help="show no progress")
     add = parser.add_argument_group("in place of the study's own").add_argument
-    add(
-        "--backbone",
-        metavar="NAME",
-        action="append",
-        default=[],
-        help="a model on the hub, or a folder; may be repeated",
-    )
+    backbones = "a model on the hub, or a folder; may be repeated"
+    add("--backbone", metavar="NAME", action="append", default=[], help=backbones)
     add("--data", metavar="FILE", help="labelled pairs")
     add("--test", metavar="FILE", help="test pairs for --data; by default some are held out")
-    add(
-        "--columns",
-        metavar="A,B,LABEL",
-        type=lambda text: text.split(","),
-        help="the files' columns, by name or number from 1",
-    )
+    add("--columns", metavar="A,B,LABEL", type=comma_list, help="the files' columns, by name or number from 1")
     add("--corpus", metavar="PATH", help="unlabelled notes, a corpus's name or an index")
     add("--wiktionary", metavar="FILE", help="a wiktextract dump, for the paper's glossary")
 
@@ -82,20 +63,8 @@ def _studies(args: Namespace) -> list["Study"]:
     if everything and args.data:
         raise InputError("One file cannot stand for every set. With --data, name the studies.")
     verbose = not args.quiet and args.workers == 1 and not args.scheduler
-    options, studies = (
-        Options(
-            args.size,
-            args.backbone,
-            args.data,
-            args.test,
-            args.columns,
-            args.corpus,
-            args.wiktionary,
-            args.device,
-            verbose,
-        ),
-        [],
-    )
+    same = {name: getattr(args, name) for name in ("size", "data", "test", "columns", "corpus", "wiktionary", "device")}
+    options, studies = Options(backbones=args.backbone, verbose=verbose, **same), []
     for name in CATALOGUE if everything else dict.fromkeys(args.names):
         try:
             studies.append(build_study(name, options))
@@ -105,7 +74,7 @@ def _studies(args: Namespace) -> list["Study"]:
             print(f"{name}: not run. {error}", file=sys.stderr)
     return studies
 
-
+# %% ../../nbs/9_tools/08_reproduce.ipynb #8a118c39
 @contextmanager
 def _executor(args: Namespace) -> Iterator[Executor | None]:
     "A Dask cluster, worker processes that share torch's threads, or None to work in this one."
@@ -119,15 +88,15 @@ def _executor(args: Namespace) -> Iterator[Executor | None]:
     if args.scheduler:
         with connected(args.scheduler) as client:
             yield client.get_executor(pure=False)
-        return
-    if args.workers == 1:
+    elif args.workers == 1:
         yield None
-        return
-    threads = max(1, torch.get_num_threads() // args.workers)
-    with ProcessPoolExecutor(
-        args.workers, get_context("spawn"), torch.set_num_threads, (threads,)
-    ) as pool:  # torch is not safe to fork
-        yield pool
+    else:
+        threads, spawn = (
+            max(1, torch.get_num_threads() // args.workers),
+            get_context("spawn"),
+        )  # torch is not safe to fork
+        with ProcessPoolExecutor(args.workers, spawn, torch.set_num_threads, (threads,)) as pool:
+            yield pool
 
 # %% ../../nbs/9_tools/08_reproduce.ipynb #051288be
 def _with_full_paths(args: Namespace) -> Namespace:
@@ -143,22 +112,14 @@ def _with_full_paths(args: Namespace) -> Namespace:
 # %% ../../nbs/9_tools/08_reproduce.ipynb #c6857a75
 def _report(folder: Path, with_verdicts: bool) -> None:
     from eara_nb.data._files import InputError
-    from eara_nb.study import _eara_exhibits as eara
-    from eara_nb.study import _prompt_exhibits as prompts
     from eara_nb.study._exhibits import load_results, write_exhibit
+    from eara_nb.study._paper_exhibits import EXHIBITS
     from eara_nb.study._verdicts import verdicts
 
     results = load_results(folder)
-    if not any(summary.cells for summary in results.values()):
+    if not any(results.values()):
         raise InputError(f"{folder} holds no results. Run a study first, or name another folder with --out.")
-    papers: dict[str, list[Callable[..., Any]]] = {
-        "eara": [eara.in_domain, eara.out_of_domain, eara.published_work, eara.ablation, eara.misses, eara.masking,
-                 eara.misses_by_entities, eara.attention, eara.embeddings, eara.layers, eara.heads],
-        "prompts": [prompts.few_labels, prompts.set_sizes, prompts.more_labels, prompts.flipped_cases,
-                    prompts.learning_curves, prompts.rarity],
-        "both": [verdicts] if with_verdicts else [],
-    }  # fmt: skip
-    for paper, exhibits in papers.items():
+    for paper, exhibits in (EXHIBITS | {"both": [verdicts] if with_verdicts else []}).items():
         for exhibit in exhibits:
             write_exhibit(exhibit(results), folder / "report" / f"{paper}-{exhibit.__name__.replace('_', '-')}")
     print(f"The tables and figures are in {folder / 'report'}.")
@@ -173,11 +134,7 @@ def _run(studies: list["Study"], folder: Path, only: dict[str, list[Any]], args:
         for study in studies:
             run_study(study, folder, only=only, executor=executor, verbose=not args.quiet)
             summary = summarise(study, folder)
-            tables = [
-                table.to_string(index=False)
-                for table in (summary.table(*shown), summary.differences(*shown))
-                if len(table)
-            ]
+            tables = [t.to_string(index=False) for t in (summary.table(*shown), summary.differences(*shown)) if len(t)]
             print(f"{study.name}, with 95% intervals:", *tables, sep="\n\n", end="\n\n", flush=True)
 
 # %% ../../nbs/9_tools/08_reproduce.ipynb #446d4a3b
@@ -195,7 +152,7 @@ def reproduce_command(args: Namespace) -> None:
         return print(*(f"{name:23}{entry.purpose}" for name, entry in CATALOGUE.items()), sep="\n")
     args = _with_full_paths(args) if args.scheduler else args
     studies, gflops = _studies(args), args.gflops or 75 * torch.get_num_threads()
-    only = {axis: [value for each, value in args.only if each == axis] for axis, _ in args.only}
+    only = grouped(args.only)
     costs = estimate(studies, folder, gflops, only)
     total = f"{costs['left'].sum()} runs to do in {folder}: about {costs['hours'].sum():.2f} hours at {gflops} GFLOP/s."
     if args.estimate:
