@@ -15,14 +15,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset
+from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset
 from eara_nb.data import _metrics
-from eara_nb.models._estimator import check_fit
+from eara_nb.data._files import Cache
 from eara_nb.study import _protocols
 from eara_nb.study._baselines import Baseline
 from eara_nb.study._catalogue import CATALOGUE, GATED, Options, build_study
 from eara_nb.study._protocols import Draws, Holdout, OutOfFold
-from eara_nb.study._runner import Probe, Search, Study, plan, run_file, run_study
+from eara_nb.study._runner import Probe, Search, Study, made_from, plan, run_file, run_study
 from eara_nb.study._summaries import class_measures, load_summary, score_measures, summarise
 from eara_nb.study._verdicts import verdict
 from eara_nb.tools._reproduce import add_reproduce_arguments, reproduce_command
@@ -130,6 +130,23 @@ def test_a_bad_arm_is_refused_before_any_run(toy, tmp_path):
     assert not stored(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        *((cross_validate, {"folds": value}) for value in (True, 2.5, "5")),
+        *((cross_validate, {name: True}) for name in ("group", "checkpoints", "cache")),
+        *((few_shot, {"seeds": value}) for value in (True, 2.5, "10", None, [0, 1.5], [True])),
+        *((few_shot, {name: True}) for name in ("k", "baseline", "checkpoints")),
+        *((few_shot, {"per_class": value}) for value in ("no", 8, len)),
+        *((each, {"model": value}) for each in (cross_validate, few_shot) for value in (SimilarityModel, "model")),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_refused(function, arguments, no_training):
+    (name,), arguments = arguments, {"model": SimilarityModel(), **arguments}
+    with pytest.raises(InputError, match=f"{name} is .* Give"):
+        function(arguments.pop("model"), SCORES[:40], **arguments)
+
+
 def test_changed_labels_are_not_resumed_over(tmp_path):
     run_study(LINE, tmp_path, verbose=False)
     corrected = replace(LINE, sets={"sample": OutOfFold(SCORES.head(20).replace({"label": {0.0: 0.5}}), 2)})
@@ -183,9 +200,8 @@ def test_every_study_can_be_planned_and_sent_to_a_worker(invented_data, toy, siz
     for name in CATALOGUE:
         runs = plan(build_study(name, Options(size, [toy], corpus="sample")))
         for run in {run.place["arm"]: run for run in runs}.values():
-            if not isinstance(run.model, Baseline):
-                check_fit(run.model, run.split.train)
-        assert pickle.loads(pickle.dumps(runs[-1])).key == runs[-1].key
+            made_from(run.model, run.split.train, run.cache)  # which checks the model
+        assert pickle.loads(pickle.dumps(replace(runs[-1], cache=Cache()))).key == runs[-1].key
 
 
 @pytest.mark.slow
