@@ -99,7 +99,9 @@ def leaves(value, path=""):
 
 def assert_sums_up_as_stored(study, folder, copy):
     ours, stored = (leaves(vars(each)) for each in (summarise(study, copy), load_summary(study.name, folder)))
-    assert ours == pytest.approx(stored, rel=2e-5, abs=1e-9), study.name  # six digits are stored
+    assert list(ours) == list(stored), study.name
+    for path, leaf in stored.items():  # six digits are stored
+        assert ours[path] == (pytest.approx(leaf, rel=2e-5, abs=1e-9) if isinstance(leaf, float) else leaf), path
 
 
 def test_a_released_study_is_found_and_sums_up_as_it_did(version_1, monkeypatch, tmp_path):
