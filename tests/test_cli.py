@@ -188,7 +188,7 @@ def test_cut_rows_are_counted_and_flagged(capsys, home, tmp_path):
 
 def test_saved_index_trains_the_same_model_without_embedding_again(capsys, home, toy, tmp_path, monkeypatch):
     assert eara(capsys, "index", home / "notes.txt", "--out", tmp_path / "index", "--backbone", toy)[0] == 0
-    monkeypatch.delattr("eara_nb.retrieval._index.embed")
+    monkeypatch.delattr("eara_nb.models._similarity.build_index")
     flags = ["--out", tmp_path / "model", "--backbone", toy, "--corpus", tmp_path / "index", *QUICK]
     assert eara(capsys, "train", home / "scores.csv", *flags)[0] == 0
     pairs = read_pairs(home / "scores.csv")

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import InputError, load_model, match, read_corpus, read_pairs
+from eara_nb.models import _search
 from eara_nb.tools import _match
-from eara_nb.tools import _match as _shelf
 from eara_nb.tools._cli import main
 
 STORED = Path(__file__).parent / "stored"
@@ -65,8 +65,8 @@ def test_each_repeat_passes_the_threshold_against_its_clusters_head(ours, thresh
 
 def test_no_wording_is_encoded_twice_and_batches_change_nothing(monkeypatch):
     notes = table([(str(i % 3), text) for i, text in enumerate(list(read_corpus("sample"))[:60])])
-    seen, encode = [], _shelf.encode
-    monkeypatch.setattr(_shelf, "encode", lambda encoder, rows: seen.extend(rows) or encode(encoder, rows))
+    seen, encode = [], _search.encode
+    monkeypatch.setattr(_search, "encode", lambda encoder, rows: seen.extend(rows) or encode(encoder, rows))
     whole = match(MODELS["twin"], notes, group="patient", candidates=8, whole=True).pairs
     assert len(seen) == len(set(seen)) < 75
     monkeypatch.setattr(_match._batches, "__defaults__", (25,))

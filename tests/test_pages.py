@@ -27,7 +27,7 @@ CLASSED = SCORED.assign(label=[HOSTILE, "plain"] * 6)
 WORDS = {HOSTILE: "Yes", "plain": "No"}
 PAIR = "Pt is afebrile on aspirin, left knee better.", "No fever; on aspirin, right knee better."
 QUICK = {"epochs": 0, "max_length": 400}
-KINDS = ["twin", "untrained", "cross", "classes", "scores"]
+KINDS = ["default", "untrained", "cross", "classes", "scores"]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def models(toys):
     with pytest.warns(UserWarning, match="untrained"):
         untrained.predict([PAIR])
     return {
-        "twin": similarity(backbone=toys["roberta"], settings=QUICK).fit(SCORED),
+        "default": similarity(backbone=toys["roberta"], settings=QUICK).fit(SCORED),
         "untrained": untrained,
         "cross": similarity(backbone=toys["mpnet"], recipe="paper", settings=QUICK).fit(SCORED),
         "classes": prompt(backbone=toys["roberta"], label_words=WORDS, companion=toys["bert"]).fit(CLASSED),
@@ -56,7 +56,7 @@ def test_explanation_agrees_with_the_model(models, kind):
     assert f"afebrile ({found.paraphrases[0][0].paraphrase})" in add_paraphrases(PAIR[0])
     assert {"aspirin", "knee"} <= {link.word1 for link in found.links} & {link.word2 for link in found.links}
     assert [link.strength for link in found.links] == sorted((link.strength for link in found.links), reverse=True)
-    attends = kind not in ("twin", "untrained")
+    attends = kind not in ("default", "untrained")
     assert found.clashes == ([] if attends else ["side"])
     assert ("no proof" in found.to_html()) == ("no proof" in repr(found)) == attends
     assert ("uncalibrated" in found.to_html()) == (kind == "untrained")
@@ -65,8 +65,21 @@ def test_explanation_agrees_with_the_model(models, kind):
         assert list(found.probabilities) == (sorted(WORDS) if kind == "classes" else ["low", "high"])
 
 
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_a_taggers_own_types_are_shown_as_text(toy, recipe):
+    def tagger(text):
+        return [(0, 2, HOSTILE), (3, 5, "alert")]  # the second is also a class of our style sheet
+
+    model = SimilarityModel(backbone=toy, recipe=recipe, tagger=tagger, retrieval=False, settings=QUICK, verbose=False)
+    found = model.fit(SCORED).explain(*PAIR)
+    assert found.entities == [tagger(text) for text in PAIR] and f"[Pt: {HOSTILE}]" in repr(found)
+    marks = re.findall(r'<mark class="(.*?)">.*?<small>&nbsp;(.*?)</small>', page := found.to_html())
+    assert [html.unescape(name) for _, name in marks] == [HOSTILE, "alert"] * 2 and "<script" not in page
+    assert all(f".{style} {{ --hue" in page for style, _ in marks)
+
+
 def test_public_surface(models):
-    names = {name for name in dir(models["twin"].explain(*PAIR)) if not name.startswith("_")}
+    names = {name for name in dir(models["default"].explain(*PAIR)) if not name.startswith("_")}
     values = {"prediction", "interval", "probabilities", "entities", "paraphrases", "links", "clashes", "truncated"}
     assert names == values | {"to_html", "save"}
 
@@ -113,7 +126,7 @@ def test_a_loaded_model_explains_alike(models, tmp_path):
 
 def test_an_empty_sentence_is_refused(models):
     with pytest.raises(InputError):
-        models["twin"].explain("No fever.", " ")
+        models["default"].explain("No fever.", " ")
 
 
 def report_of(model, pairs, **more):
@@ -121,21 +134,21 @@ def report_of(model, pairs, **more):
 
 
 def test_report_survives_what_has_no_correlation(models):
-    assert "undefined" in report_of(models["twin"], SCORED.head(1))
-    assert "labels are constant" in report_of(models["twin"], SCORED.head(3).assign(label=2))
+    assert "undefined" in report_of(models["default"], SCORED.head(1))
+    assert "labels are constant" in report_of(models["default"], SCORED.head(3).assign(label=2))
 
 
 def test_report_names_rows_of_a_shuffled_table(models):
     pairs = SCORED.iloc[[7, 2, 9]].assign(label=[2, 500, 2])
-    first = re.search(r'<div class="error">.*?</div></div>', report_of(models["twin"], pairs), re.S)[0]
+    first = re.search(r'<div class="error">.*?</div></div>', report_of(models["default"], pairs), re.S)[0]
     assert all(text in html.unescape(first) for text in (*SCORED.iloc[2][["sentence1", "sentence2", "id"]], "row 3"))
 
 
 def test_report_says_what_tempers_it(models):
     pairs = SCORED.head(4).assign(sentence1=["," * 420, *SCORED["sentence1"][1:4]])
     with pytest.warns(UserWarning):
-        report = models["twin"].evaluate(pairs, training=SCORED.head(2))
-    page = report_page(models["twin"], pairs, report)
+        report = models["default"].evaluate(pairs, training=SCORED.head(2))
+    page = report_page(models["default"], pairs, report)
     assert "2 of these pairs repeat" in page and "1 of these pairs lost" in page and "quotes the data" in page
     assert "absolute error" in page and "absolute error" not in report_of(models["untrained"], SCORED.head(3))
 
@@ -180,16 +193,16 @@ def browser(models, tmp_path_factory):
     folder, pages = tmp_path_factory.mktemp("browser"), {}
     for kind, model in models.items():
         pages[f"explain {kind}"] = model.explain(HOSTILE, "Afebrile. " + "W" * 80).to_html()
-    for kind in ("twin", "untrained", "classes"):
+    for kind in ("default", "untrained", "classes"):
         pairs = (CLASSED if kind == "classes" else SCORED).head(6).assign(sentence2=HOSTILE, id=HOSTILE)
         pairs.attrs["source"] = f"{HOSTILE}\udcff.csv"
-        more = {"checkup": {"model": check_up(lambda texts: [len(b) for _, b in texts])}} if kind == "twin" else {}
+        more = {"checkup": {"model": check_up(lambda texts: [len(b) for _, b in texts])}} if kind == "default" else {}
         pages[f"report {kind}"] = report_of(models[kind], pairs, **more)
     Image.new("RGB", (2, 2)).save(folder / "dot.png")
     slip = "<script>document.title='ran'</script><img src='dot.png'></main>"
-    pages["slip"] = pages["explain twin"].replace("</main>", slip)
+    pages["slip"] = pages["explain default"].replace("</main>", slip)
     pages["slip, unguarded"] = pages["slip"].replace("Content-Security-Policy", "nothing")
-    guest = models["twin"].explain(*PAIR)._repr_html_()
+    guest = models["default"].explain(*PAIR)._repr_html_()
     pages["notebook"] = f'<!DOCTYPE html><body style="color: rgb(1, 2, 3)"><p>The host</p>{guest}'
     frames = (
         f'<iframe name="{name}" width="340" srcdoc="{html.escape(page)}"></iframe>' for name, page in pages.items()
@@ -203,7 +216,7 @@ def browser(models, tmp_path_factory):
     return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
 
 
-PAGES = [*(f"explain {kind}" for kind in KINDS), "report twin", "report untrained", "report classes"]
+PAGES = [*(f"explain {kind}" for kind in KINDS), "report default", "report untrained", "report classes"]
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -235,10 +235,9 @@ def _train(args: Namespace) -> None:
     check_unused(args.out)
     if (args.group and not args.cv) or (args.validation and args.cv):
         raise InputError("--group needs --cv, and --validation cannot go with it.")
-    pairs, files = as_pairs(read_data(args, "train", "dev"), labelled=True), _given(args, "validation", "exclude")
-    extra = {
-        name: eara_nb.read_pairs(path, args.columns, encoding=args.encoding) for name, path in files.items() if path
-    }
+    pairs = as_pairs(read_data(args, "train", "dev"), labelled=True)
+    read = partial(eara_nb.read_pairs, columns=args.columns, encoding=args.encoding)
+    extra: dict[str, Any] = {name: read(path) for name, path in _given(args, "validation", "exclude").items() if path}
     if "validation" in extra:
         warn_of_leaks(pairs, extra["validation"])
     method = args.method or ("prompt" if isinstance(pairs["label"].iloc[0], str) else "eara")
@@ -261,21 +260,19 @@ TRAIN = Command("train a model on labelled pairs", _declare_train, _train)
 def _new_columns(model: Model, pairs: pd.DataFrame, details: bool, level: float | None) -> pd.DataFrame:
     import pandas as pd
 
-    if isinstance(model, eara_nb.PromptModel) and hasattr(model, "classes_"):
+    from eara_nb.models._estimator import result_of
+    from eara_nb.models._result import Classes
+
+    result = result_of(model)
+    answers, probabilities, _, _ = result.predict(pairs)
+    added = pd.DataFrame({"prediction": answers})
+    if isinstance(result.labels, Classes):
         if level is not None:
             raise InputError("This model predicts classes, which have probabilities and no interval. See --details.")
-        chances = pd.DataFrame(model.predict_proba(pairs), columns=model.classes_)
-        added = pd.DataFrame({"prediction": model.classes_[chances.to_numpy().argmax(1)]})
-        added = added.join(chances.add_prefix("probability_")) if details else added
-    else:
-        added = pd.DataFrame({"prediction": model.predict(pairs)})
-        if level is not None:
-            from eara_nb.models._estimator import result_of
-            from eara_nb.models._result import Scores
-
-            labels = result_of(model).labels
-            assert isinstance(labels, Scores)
-            added[["prediction_low", "prediction_high"]] = labels.intervals(added["prediction"].to_numpy(), level)
+        if details:
+            added = added.join(pd.DataFrame(probabilities, columns=result.labels.classes).add_prefix("probability_"))
+    elif level is not None:
+        added[["prediction_low", "prediction_high"]] = result.labels.intervals(answers, level)
     return (added.assign(truncated=model.truncated(pairs)) if details else added).round(6)
 
 # %% ../../nbs/9_tools/07_commands.ipynb #2825ef74
