@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import eara_nb
-from ..data._files import InputError, atomic_file, atomic_folder, check_unused, unfinished, working_in
+from ..data._files import Cache, InputError, atomic_file, atomic_folder, check_unused, unfinished, working_in
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -247,9 +247,11 @@ def _train(args: Namespace) -> None:
 
     if args.cv:
         plan_folds(model, pairs, 5, args.group)
+    cache, folds = Cache(), None  # the folds tag the same sentences and retrieve from the same corpus
     with working_in(unfinished(args.out), keep=False) as work:
-        model.fit(pairs, **extra, checkpoints=work.folder / "model")
-        folds = cross_validate(model, pairs, group=args.group, checkpoints=work.folder / "folds") if args.cv else None
+        model.fit(pairs, **extra, checkpoints=work.folder / "model", cache=cache)
+        if args.cv:
+            folds = cross_validate(model, pairs, group=args.group, checkpoints=work.folder / "folds", cache=cache)
         figures = _save(model, folds, args)
     print(f"Trained on {len(pairs)} pairs by the {method} method. The model is in {args.out}.\n{figures}", end="")
 
