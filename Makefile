@@ -55,14 +55,14 @@ export: .venv/dev-installed
 # Renders a copy, with the outputs that the notebooks have kept. Quarto reads `#|` lines as its own, so translate nbdev's.
 docs:
 	@command -v quarto > /dev/null || { echo "Quarto is not on PATH: see docs/CONTRIBUTING.md."; exit 1; }
-	rm -rf _proc && mkdir -p _proc/nbs
+	rm -rf _proc && mkdir -p _proc
 	cp -R docs/site/* docs data LICENSE CITATION.cff _proc && rm -r _proc/docs/site && cp README.md _proc/index.md
-	@for notebook in nbs/*.ipynb; do \
+	@for notebook in nbs/*.ipynb nbs/*/*.ipynb; do mkdir -p "_proc/$${notebook%/*}"; \
 		sed -E -e 's/^( *"#\|) export[a-z]*/\1 classes: exported/' -e 's/^( *"#\|) default_exp [a-z_.]*/\1 include: false/' \
 		-e 's/^( *"#)\| (slow|gpu)/\1 \2/' "$$notebook" > "_proc/$$notebook" || exit 1; done
 	quarto render _proc
 	@# Quarto adds scripts from a CDN to any page with an HTML output. Ours use none of them.
-	perl -pi -e 's{<script[^>]*(cdn\.jsdelivr\.net[^>]*>|>define\(.jquery[^<]*)</script>}{}g' _proc/_site/nbs/*.html
+	perl -pi -e 's{<script[^>]*(cdn\.jsdelivr\.net[^>]*>|>define\(.jquery[^<]*)</script>}{}g' _proc/_site/nbs/*.html _proc/_site/nbs/*/*.html
 	rm -rf _docs && mv _proc/_site _docs && rm -r _proc
 	@echo "Open _docs/index.html."
 

@@ -37,7 +37,11 @@ def shape_of(value):
     "A record's nested keys, less their digits, which depend on its size."
     if not isinstance(value, dict):
         return None
-    return {"".join(filter(str.isalpha, key)): shape_of(each) for key, each in value.items() if key not in ("format", "version")}
+    return {
+        "".join(filter(str.isalpha, key)): shape_of(each)
+        for key, each in value.items()
+        if key not in ("format", "version")
+    }
 
 
 def stored(name, folder=ROOT / "data/results"):

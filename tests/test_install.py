@@ -92,6 +92,17 @@ def test_demo_from_a_wheel_on_the_real_models(home, tmp_path):
     assert reworded > max(related, unrelated)
 
 
+@pytest.mark.slow
+def test_the_papers_chapters_run_on_the_installed_package_alone(home, tmp_path):
+    install(home, *home.glob("dist/*.whl"))
+    notebooks = [
+        shutil.copy(file, tmp_path / f"{file.parent.name}-{file.name}") for file in ROOT.glob("nbs/[12]_*/*.ipynb")
+    ]
+    script = shutil.copy(ROOT / "tests/notebook_cells.py", tmp_path)
+    printed = run(home / "venv/bin/python", script, *notebooks, cwd=tmp_path, MPLBACKEND="agg")
+    assert len(re.findall(r"^ran .*ipynb$", printed, re.MULTILINE)) == len(notebooks) > 0
+
+
 @pytest.mark.parametrize(
     ("family", "model"),
     [

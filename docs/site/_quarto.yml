@@ -1,7 +1,7 @@
 # `make docs` copies this folder beside the README, docs and nbs, and renders that copy.
 project:
   type: website
-  render: [index.md, "docs/*.md", "nbs/*.ipynb"]
+  render: [index.md, "docs/*.md", "nbs/**/*.ipynb"]
 
 execute:
   enabled: false
@@ -13,20 +13,19 @@ website:
     style: docked
     search: true
     collapse-level: 1
-    # Without the **, Quarto puts each chapter under a heading named after the folder.
     contents:
       - { text: Start here, href: index.md }
+      - { text: The map, href: nbs/index.ipynb }
+      - { section: 1. EARA, contents: "nbs/1_*/*.ipynb" }
+      - { section: 2. Prompts and paraphrases, contents: "nbs/2_*/*.ipynb" }
+      - { section: 3. Our models, contents: "nbs/3_*/*.ipynb" }
+      - { section: 4. Results, contents: "nbs/4_*/*.ipynb" }
+      - { section: 5. Data, contents: "nbs/5_*/*.ipynb" }
+      - { section: 6. Words, contents: "nbs/6_*/*.ipynb" }
+      - { section: 7. The engine, contents: "nbs/7_*/*.ipynb" }
+      - { section: 8. Studies, contents: "nbs/8_*/*.ipynb" }
+      - { section: 9. Tools, contents: "nbs/9_*/*.ipynb" }
       - { section: The manual, contents: "docs/*.md" }
-      - { section: 0. Data, contents: "nbs/**/0*.ipynb" }
-      - { section: 1. The encoder, contents: "nbs/**/1*.ipynb" }
-      - { section: 2. Entities, contents: "nbs/**/2*.ipynb" }
-      - { section: 3. Retrieval, contents: "nbs/**/3*.ipynb" }
-      - { section: 4. Paraphrases, contents: "nbs/**/4*.ipynb" }
-      - { section: 5. The models, contents: "nbs/**/5*.ipynb" }
-      - { section: 6. Studies, contents: "nbs/**/6*.ipynb" }
-      - { section: 7. Tools, contents: "nbs/**/7*.ipynb" }
-      - { section: 8. Results, contents: "nbs/**/8*.ipynb" }
-      - { section: 9. Benchmarks and Colab, contents: "nbs/**/9*.ipynb" }
 
 format:
   html:

@@ -1,12 +1,5 @@
--- Two things that GitHub can link to have other names on the site: the README, and the folder of notebooks.
+-- The README has another name on the site.
 function Link(link)
-  local up, path, anchor = link.target:match("^([./]*)([^#]*)(.*)$")
-  if path == "README.md" then
-    link.target = up .. "index.md" .. anchor
-  elseif path == "nbs" or path == "nbs/" then
-    local notebooks = pandoc.system.list_directory(quarto.project.directory .. "/nbs")
-    table.sort(notebooks)
-    link.target = up .. "nbs/" .. notebooks[1]
-  end
+  link.target = link.target:gsub("^([./]*)README%.md", "%1index.md")
   return link
 end

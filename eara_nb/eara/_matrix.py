@@ -47,8 +47,8 @@ def token_types(
 ) -> Tensor:
     "Each token's type code, `(batch, length)`. `tokens` is what a Hugging Face tokenizer made of `pairs`, as tensors."
     types: Tensor = tokens["attention_mask"] * SEPARATOR  # any real token that neither sentence claims below
-    types[:, 0] = START
     for row, pair in enumerate(pairs):
+        types[row, tokens["attention_mask"][row].argmax()] = START  # the first real token
         offsets, sides = tokens[row].offsets, tokens.sequence_ids(row)
         for side, sentence in enumerate(pair):
             places = [i for i, owner in enumerate(sides) if owner == side]

@@ -22,5 +22,7 @@ def eara_loss(
     "L, from s_p and s_g as `(batch,)`, s_r as `(batch,)` or `(batch, K)`, L_align and λ. Either extra may be left out."
     if scores.ndim != 1 or scores.shape != gold.shape:  # torch would set every score against every label
         raise InputError(f"scores and gold must both be (batch,), not {tuple(scores.shape)} and {tuple(gold.shape)}.")
+    if retrieved is not None and len(retrieved) != len(scores):
+        raise InputError("retrieved must have one score, or one row of scores, for each pair.")
     total = scores if retrieved is None else scores + retrieved.reshape(len(scores), -1).mean(1)
     return (total - gold).square().mean() + weight * alignment

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..data._files import InputError
 from ._matrix import entity_matrix, target_attention
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ def alignment_loss(
 
     `mask` is 0 on padding. `rows` marks the tokens whose attention counts; by default that of every real token does.
     """
+    if attention.ndim != 4:  # torch would set every pair against every other's target
+        raise InputError("attention must be (batch, heads, length, length). For one head, slice as attention[:, [7]].")
     target = target_attention(entity_matrix(types), mask, temperature)  # (batch, length, length)
     errors = (attention - target[:, None]).square().sum(-1).mean(1)  # (batch, length)
     counted = mask if rows is None else mask * rows
