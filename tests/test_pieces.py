@@ -1,6 +1,7 @@
 "The papers' public pieces: against brute force, on bad input, and broken on purpose to see their notebooks notice."
 
 import math
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -45,7 +46,7 @@ def test_alignment_equals_brute_force(rows, temperature):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_types_follow_padding_and_truncation(family, side, toys):
     def tagger(text):
-        return [(text.index("aspirin"), text.index("aspirin") + 7, "own")] * ("aspirin" in text)
+        return [(*hit.span(), "own") for hit in re.finditer("aspirin", text)]
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(toys[family], padding_side=side)
     pairs = [("no aspirin", "no"), ("no fever", "no aspirin" + " daily" * 20), ("no", "")]
