@@ -27,7 +27,7 @@ def notebook(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)  # for its child processes to find its functions
         for cell in json.loads(file.read_text(encoding="utf-8"))["cells"]:
             if cell["cell_type"] == "code":
-                exec("".join(cell["source"]), vars(module))
+                exec(compile("".join(cell["source"]), f"{name}, cell {cell['id']}", "exec"), vars(module))
         return module
 
     return run
@@ -64,7 +64,9 @@ def test_the_same_race_on_the_cpu(notebook):
 
 @pytest.mark.slow
 def test_speed_is_measured_as_it_is_stored(notebook, toy, tmp_path):
-    pairs, contests = load_dataset("sample").head(40), dict.fromkeys(["MiniLM-L6", "bert-base"], (toy, toy, 8, 8, 1))
+    pooled = toy_checkpoint(tmp_path / "pooled", masked_lm=False)  # the stock head needs a pooler
+    pairs = load_dataset("sample").query("sentence1.str.len() + sentence2.str.len() < 150").head(32)
+    contests = dict.fromkeys(["MiniLM-L6", "bert-base"], (pooled, toy, 8, 8, 1))
     notebook("speed_benchmark").measure(tmp_path, pairs, list(read_corpus("sample"))[:40], contests)
     assert stored("speed", tmp_path) == stored("speed") and stored("profile", tmp_path) == stored("profile")
 
