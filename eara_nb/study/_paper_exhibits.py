@@ -55,7 +55,7 @@ from eara_nb.study._exhibits import (
 ARMS, BOTH, CLINICAL = [EARA, NO_RETRIEVAL, NO_ALIGNMENT, NEITHER], "gain from both parts", ("n2c2", "BlueBERT")
 
 
-def _published(columns: Sequence[str], rows: Mapping[tuple[str, str], Sequence[float]]) -> pd.DataFrame:
+def _published(columns: list[str], rows: dict[tuple[str, str], Sequence[float]]) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns).T
     gains = {f"gain from {name}": table[a] - table[b] for name, (a, b) in PARTS.items() if a in table and b in table}
     return table.assign(**gains)
@@ -143,7 +143,7 @@ def _theirs(table: pd.DataFrame, names: Sequence[str]) -> dict[Any, dict[Any, st
     printed = {
         name: table[name].map(("{:+.4f}" if "gain" in name else "{:.4f}").format) for name in names if name in table
     }
-    return pd.DataFrame(printed).reindex(columns=names, fill_value="").to_dict("index")
+    return pd.DataFrame(printed).reindex(columns=list(names), fill_value="").to_dict("index")
 
 
 def _ours(found: Iterable[Group], names: Sequence[str], metric: str = "pearson") -> dict[Any, dict[str, str]]:
