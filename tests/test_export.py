@@ -101,7 +101,7 @@ def test_casing_and_the_limit_travel(toy, tmp_path):
 
 
 @one_family_first
-def test_twin_gives_its_cosine_as_a_sentence_transformer(family, toys, tmp_path):
+def test_bi_encoder_gives_its_cosine_as_a_sentence_transformer(family, toys, tmp_path):
     model = SimilarityModel(backbone=toys[family], retrieval=False, settings=QUICK, **PLAIN).fit(SCORED)
     record = export(model, tmp_path, SCORED, "a test")
     loaded("AutoModel", tmp_path)
