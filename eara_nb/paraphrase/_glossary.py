@@ -186,7 +186,7 @@ class Glossary:
 # %% ../../nbs/6_words/08_glossary.ipynb #4ee57756
 def _default_cache_file() -> Path:
     folders = [Path(getfile(function)).parent for function in (term_key, paper_filters)]
-    code = [getfile(read_obo), *sorted(file for folder in folders for file in folder.glob("*.py"))]
+    code = [Path(getfile(read_obo)), *sorted(file for folder in folders for file in folder.glob("*.py"))]
     inputs = [hpo_path(), *map(bundled, OWN_LISTS.values()), *code]
     return cache_dir() / f"glossary-{value_hash([wordfreq_hash(), *map(file_hash, inputs)])[:16]}.json"
 

@@ -105,12 +105,13 @@ _Array = TypeVar("_Array", "Tensor", "NDArray[Any]")
 
 def expected_score(probabilities: _Array, low: float, high: float) -> _Array:
     "Scores from the probabilities of (No, Yes): `(batch, 2)` to `(batch,)`, as a tensor or an array."
-    return low + (high - low) * probabilities[:, 1]
+    scores: _Array = low + (high - low) * probabilities[:, 1]
+    return scores
 
 
 def score_targets(scores: _Array, low: float, high: float) -> _Array:
     "The probabilities of (No, Yes) that stand for gold scores: `(batch,)` to `(batch, 2)`."
     t = (scores - low) / (high - low)
-    targets = t[:, None][:, [0, 0]]  # two copies, of a tensor or an array
+    targets: _Array = t[:, None][:, [0, 0]]  # two copies, of a tensor or an array
     targets[:, 0] = 1 - t
     return targets
