@@ -265,8 +265,9 @@ def train(
         left = islice(batches, first, total)
         with tqdm(left, title, total, disable=not title, mininterval=2, unit="step", initial=first) as progress:
             for batch in progress:
+                share = _rate_at(state.step, total, schedule.warmup)
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                    group["lr"] = rate * _rate_at(state.step, total, schedule.warmup)
+                    group["lr"] = rate * share
                 loss = task.loss(batch)
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)

@@ -162,7 +162,7 @@ def _cross_encoder_loss(
     def loss(batch: list[int]) -> Tensor:
         retrieved = [pair for i in batch for pair in examples.retrieved[rows[i]]]
         outputs, misalignment = network.forward([*(pairs[i] for i in batch), *retrieved], job.hook)
-        scores, others = outputs[: len(batch), 0], outputs[len(batch) :, 0] if retrieved else None
+        scores, others = outputs[: len(batch), 0], outputs[len(batch) :].view(len(batch), -1) if retrieved else None
         gold = targets.index_select(0, network.tensor(batch).long())
         return eara_loss(scores, gold, others, misalignment, job.settings.align_weight)
 
