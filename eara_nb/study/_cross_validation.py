@@ -211,7 +211,7 @@ def _one_draw(
 # %% ../../nbs/8_studies/05_cross_validation.ipynb #696eb1e4
 def _plan_draws(model: Model, protocol: Draws, seeds: Any) -> dict[int, Split]:
     "Each seed's split, once `model` has accepted every training part."
-    if isinstance(seeds, str | bytes) or not isinstance(seeds, Iterable):
+    if not pd.api.types.is_list_like(seeds):
         check_kind("a whole number", seeds=seeds)
         seeds = range(seeds)
     draws = {}
