@@ -9,7 +9,7 @@ __all__ = ['place', 'page', 'fragment', 'Link', 'Explanation', 'explain']
 import base64
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ class _Answer(NamedTuple):
     interval: str
 
 
-def _number(value: float, scale: tuple[float, float]) -> str:
+def _number(value: float, scale: Sequence[float]) -> str:
     "Fine enough to tell a fiftieth of the scale, and no finer."
     width = scale[1] - scale[0]
     return f"{value:.{0 if width >= 50 else 1 if width >= 5 else 2}f}" if width >= 0.5 else f"{value:.3g}"
