@@ -45,7 +45,7 @@ lint: .venv/dev-installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/lint-imports --no-cache
+	.venv/bin/lint-imports --no-cache --no-logo
 
 export: .venv/dev-installed
 	.venv/bin/ruff format .

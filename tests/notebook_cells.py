@@ -16,9 +16,11 @@ def code_cells(path):
 
 
 def run_cells(sources):
+    "Run them in order, and return the names that they define."
     names = {"__name__": "__main__"}
     for number, source in enumerate(sources, 1):
         exec(compile(source, f"code cell {number}", "exec", __future__.annotations.compiler_flag), names)
+    return names
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import pytest
 import torch
+from notebook_cells import code_cells
 from random_text import first_word, random_pairs
 from stand_ins import standing_in
 
@@ -25,9 +26,8 @@ def notebook(monkeypatch):
     def run(name):
         (file,), module = ROOT.glob(f"nbs/*/*_{name}.ipynb"), ModuleType(name)
         monkeypatch.setitem(sys.modules, name, module)  # for its child processes to find its functions
-        for cell in json.loads(file.read_text(encoding="utf-8"))["cells"]:
-            if cell["cell_type"] == "code":
-                exec(compile("".join(cell["source"]), f"{name}, cell {cell['id']}", "exec"), vars(module))
+        for number, source in enumerate(code_cells(file), 1):
+            exec(compile(source, f"{name}, code cell {number}", "exec"), vars(module))
         return module
 
     return run

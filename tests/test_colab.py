@@ -1,7 +1,6 @@
 """The Colab notebook's own branches, against an imitation of `google.colab`. nbdev_test runs the others."""
 
 import importlib.util
-import json
 import subprocess
 import sys
 import tempfile
@@ -12,14 +11,13 @@ from unittest.mock import Mock
 import matplotlib.pyplot as plt
 import pytest
 import torch
+from notebook_cells import code_cells
 from stand_ins import standing_in
 
 from eara_nb import load_dataset, load_model
 
 (NOTEBOOK,) = Path(__file__).parents[1].glob("nbs/*/*_colab.ipynb")
-SETTINGS, *CELLS = (
-    "".join(cell["source"]) for cell in json.loads(NOTEBOOK.read_bytes())["cells"] if cell["cell_type"] == "code"
-)
+SETTINGS, *CELLS = code_cells(NOTEBOOK)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # toys spell words out, and cut long pairs short
 
 

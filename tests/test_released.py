@@ -203,3 +203,19 @@ def test_a_seeded_fit_predicts_as_it_did(released, name, toys, tmp_path):
     np.testing.assert_allclose(new["losses"], old["losses"], rtol=1e-3)
     assert (new["files"], new["facts"]) == (old["files"], old["facts"])
     assert set(old["about"]) <= set(new["about"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_subclass_is_still_run_through_its_own_methods(toys):
+    class Doubtful(PromptModel):
+        def fit(self, X, y=None, *, validation=None, exclude=None, checkpoints=None):
+            return super().fit(X, y, validation=validation, exclude=exclude, checkpoints=checkpoints)
+
+        def predict_proba(self, X):
+            return super().predict_proba(X) * (self.classes_ == "neutral")
+
+    pairs = load_dataset("sample-nli").head(24).drop(columns="group")
+    model = Doubtful(backbone=toys["roberta"], settings={"epochs": 0}, verbose=False).fit(pairs)
+    neutral = pytest.approx((pairs["label"] == "neutral").mean())
+    assert set(model.predict(pairs)) == {"neutral"} and model.evaluate(pairs)["accuracy"] == neutral
+    assert eara_nb.cross_validate(model, pairs, folds=2).record["metrics"]["accuracy"] == neutral

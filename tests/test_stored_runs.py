@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from notebook_cells import code_cells, run_cells
 
 from eara_nb import PromptModel, SimilarityModel, build_index, load_dataset
 from eara_nb.data._files import Cache
@@ -123,10 +124,7 @@ def test_a_released_study_is_found_and_sums_up_as_it_did(version_1, monkeypatch,
 def studies(open_data):
     "Every study that has a summary in data/results: the papers', and those of the notebook on our recipes."
     (notebook,) = ROOT.glob("nbs/8_studies/*_recipe_studies.ipynb")
-    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
-    sources, names = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {}
-    for source in takewhile(lambda source: "EARA_RERUN" not in source, sources):
-        exec(source, names)
+    names = run_cells(takewhile(lambda source: "EARA_RERUN" not in source, code_cells(notebook)))
     with pytest.MonkeyPatch.context() as patch:  # the vectors are no part of a key, and take minutes
         patch.setattr(_index, "embed", lambda backbone, sentences, *rest: np.ones((len(sentences), 1), np.float32))
         variants = names["variants"](build_index("pubmedqa"))

@@ -6,7 +6,7 @@
 __all__ = ['untrained_scores', 'majority', 'baseline_report', 'at_hand', 'evaluate_result', 'report_table', 'beside_baselines']
 
 # %% ../../nbs/7_engine/12_evaluation.ipynb #dcfebc2c
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -68,24 +68,29 @@ def at_hand(name: str | None) -> Path | None:
     return None
 
 # %% ../../nbs/7_engine/12_evaluation.ipynb #13c0aaf3
-def evaluate_result(result: FitResult, pairs: pd.DataFrame, training: Any, device: str | None) -> dict[str, Any]:
-    "The figures of `result` on labelled `pairs`, the `baselines`, and with `training` pairs the `overlap`."
+def evaluate_result(
+    result: FitResult,
+    pairs: pd.DataFrame,
+    training: Any,
+    device: str | None,
+    predict: Callable[[pd.DataFrame], NDArray[Any]] | None = None,
+) -> dict[str, Any]:
+    "The figures of `result`, or of `predict`, on `pairs`; the `baselines`; and with `training` pairs the `overlap`."
     labels, classes = result.labels, isinstance(result.labels, Classes)
-    gold, predicted = labels.gold(pairs), result.predict(pairs)
+    gold = labels.gold(pairs)
+    answers, _, by_network, _ = (predict(pairs), None, None, None) if predict else result.predict(pairs)
     if isinstance(labels, Classes):
-        report, baselines = class_report(gold, predicted.answers), {"majority": np.array([labels.majority] * len(gold))}
+        report, baselines = class_report(gold, answers), {"majority": np.array([labels.majority] * len(gold))}
     else:
         # Scores that only rank have no absolute error to speak of.
-        report = (score_report if labels.calibrated else partial(baseline_report, classes=False))(
-            gold, predicted.answers
-        )
+        report = (score_report if labels.calibrated else partial(baseline_report, classes=False))(gold, answers)
         baselines = untrained_scores(pairs, at_hand(labels.baseline), device)
     report["baselines"] = {name: baseline_report(gold, values, classes) for name, values in baselines.items()}
     if training is not None:
         report["overlap"] = warn_of_leaks(as_pairs(training, labelled=False), pairs)
-    if predicted.by_network is not None and len(predicted.by_network) > 1:
-        each = [r for scores in predicted.by_network if (r := correlation(gold, scores)) is not None]
-        report["average_pearson"] = float(np.mean(each)) if len(each) == len(predicted.by_network) else None
+    if by_network is not None and len(by_network) > 1:
+        each = [r for scores in by_network if (r := correlation(gold, scores)) is not None]
+        report["average_pearson"] = float(np.mean(each)) if len(each) == len(by_network) else None
     return report
 
 # %% ../../nbs/7_engine/12_evaluation.ipynb #6c7374cb

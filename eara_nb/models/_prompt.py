@@ -275,7 +275,7 @@ class PromptModel(PairModel):
 
     def predict(self, X: Any) -> NDArray[Any]:
         "One class, or one score, for each pair."
-        return result_of(self).predict(as_pairs(X, labelled=False)).answers
+        return result_of(self).labels.answers(self.predict_proba(X))
 
     def explain(self, sentence1: str, sentence2: str) -> Explanation:
         "What the model saw in one pair, and its answer. It shows itself in Jupyter."
@@ -283,7 +283,8 @@ class PromptModel(PairModel):
 
     def evaluate(self, X: Any, y: Any = None, *, training: Any = None) -> dict[str, Any]:
         "`n`, `accuracy` and `macro_f1`, or the figures for scores; the rest is as in `SimilarityModel`."
-        return evaluate_result(result_of(self), as_pairs(X, y, labelled=True), training, self.device)
+        pairs = as_pairs(X, y, labelled=True)
+        return evaluate_result(result_of(self), pairs, training, self.device, self.predict)
 
     @property
     def classes_(self) -> NDArray[Any]:

@@ -29,8 +29,8 @@ from eara_nb.study._catalogue import (
     NEITHER,
     NO_ALIGNMENT,
     NO_RETRIEVAL,
-    ONLOOKERS,
     PARTS,
+    QUERY_WORDS,
     SIZES,
     SPELLING,
     WORDS,
@@ -257,7 +257,7 @@ def attention(results: Results) -> Picture:
     def draw(group: Group, axis: Axes) -> None:
         plain, aligned = (group.cells[arm]["pictures"]["inside"]["attention"] for arm in (NEITHER, NO_RETRIEVAL))
         maps = {"target": plain["target"], "baseline": plain["model"], "aligned": aligned["model"]}
-        rows = {f"{word}: {name}": weights[i] for i, word in enumerate(ONLOOKERS) for name, weights in maps.items()}
+        rows = {f"{word}: {name}": weights[i] for i, word in enumerate(QUERY_WORDS) for name, weights in maps.items()}
         sns.heatmap(pd.DataFrame(rows, WORDS).T, cmap="Blues", vmin=0, lw=0.5, cbar_kws={"label": "attention"}, ax=axis)
         axis.axhline(len(maps), color="black")
         axis.set(xlabel="to", ylabel="from")

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.utils.validation import has_fit_parameter
 
 from ..data._corpora import read_corpus
 from eara_nb.data._files import (
@@ -41,10 +42,10 @@ from ..data._pairs import pairs_hash
 from ..encoder._backbones import Backbone, load_backbone, locate
 from ..entities._concepts import default_concept_table
 from ..entities._tagger import default_tagger
-from ..models._estimator import alignment_fingerprint, check_fit, result_of, settings_of
+from ..models._estimator import alignment_fingerprint, check_fit, settings_of
 from ..models._inputs import Reader, texts_of
 from ..models._prompt import PromptModel
-from ..models._result import Classes
+from ..models._result import Classes, Scores
 from ..models._storage import Model
 from ..paraphrase._glossary import Glossary, default_glossary
 from ..retrieval._index import Index, ready_index
@@ -149,14 +150,14 @@ class Probe(NamedTuple):
 def _predictions(model: Estimator, pairs: pd.DataFrame, cache: Cache, uncertainty: bool) -> dict[str, Any]:
     if isinstance(model, Baseline):
         return {"id": row_ids(pairs), "prediction": model.predict(pairs, cache)}
-    result = result_of(model)
-    found = result.predict(pairs, cache)
-    columns = {"id": row_ids(pairs), "prediction": found.answers}
-    if not uncertainty:
-        return columns
-    if isinstance(result.labels, Classes):
-        return columns | {"probabilities": found.probabilities}
-    return columns | {"interval": result.labels.intervals(found.answers, 0.9).round(3)}
+    labels = model.result_.labels
+    if uncertainty and isinstance(labels, Classes):
+        probabilities = model.predict_proba(pairs)
+        return {"id": row_ids(pairs), "prediction": labels.answers(probabilities), "probabilities": probabilities}
+    columns = {"id": row_ids(pairs), "prediction": (answers := model.predict(pairs))}
+    if uncertainty and isinstance(labels, Scores):
+        columns["interval"] = labels.intervals(answers, 0.9).round(3)
+    return columns
 
 # %% ../../nbs/8_studies/03_runner.ipynb #5632b793
 def _plain(value: Any) -> Any:
@@ -206,7 +207,8 @@ class Run:
         split, cache, start, cpu = self.split, self.cache, time.perf_counter(), time.process_time()
         unseen = pd.concat([pairs[["sentence1", "sentence2"]] for pairs in (split.test, *split.also.values())])
         model = variant(self.model)
-        model.fit(split.train, validation=split.validation, exclude=unseen, checkpoints=checkpoints, cache=cache)
+        shared = {"cache": cache} if has_fit_parameter(model, "cache") else {}  # a user's subclass may take none
+        model.fit(split.train, validation=split.validation, exclude=unseen, checkpoints=checkpoints, **shared)
         seconds = {"fit": time.perf_counter() - start, "fit_cpu": time.process_time() - cpu}
         record: dict[str, Any] = _plain(
             {
