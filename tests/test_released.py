@@ -219,3 +219,19 @@ def test_a_subclass_is_still_run_through_its_own_methods(toys):
     neutral = pytest.approx((pairs["label"] == "neutral").mean())
     assert set(model.predict(pairs)) == {"neutral"} and model.evaluate(pairs)["accuracy"] == neutral
     assert eara_nb.cross_validate(model, pairs, folds=2).record["metrics"]["accuracy"] == neutral
+
+
+def test_a_switch_may_still_be_a_number_and_is_never_a_word(toy, tmp_path):
+    model = load_model(STORED / "model-1-twin")
+    index = eara_nb.build_index(list(PAIR), toy, verbose=False)
+    for call in (
+        lambda value: eara_nb.match(model, list(PAIR), whole=value).to_label(0),
+        lambda value: eara_nb.Tagger(mesh=value),
+        lambda value: eara_nb.Glossary({"sob": "short of breath"}, defaults=value),
+        lambda value: index.save(tmp_path / f"index-{value!r}", compress=value),
+        lambda value: model.explain(*PAIR).save(tmp_path / f"{value!r}.html", overwrite=value),
+    ):
+        for off in (0, None, np.False_):
+            call(off)
+        with pytest.raises(eara_nb.InputError, match="Give True or False"):
+            call("no")

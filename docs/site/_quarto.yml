@@ -16,15 +16,15 @@ website:
     contents:
       - { text: Start here, href: index.md }
       - { text: The map, href: nbs/index.ipynb }
-      - { section: 1. EARA, contents: "nbs/1_*/*.ipynb" }
-      - { section: 2. Prompts and paraphrases, contents: "nbs/2_*/*.ipynb" }
-      - { section: 3. Our models, contents: "nbs/3_*/*.ipynb" }
-      - { section: 4. Results, contents: "nbs/4_*/*.ipynb" }
-      - { section: 5. Data, contents: "nbs/5_*/*.ipynb" }
-      - { section: 6. Words, contents: "nbs/6_*/*.ipynb" }
-      - { section: 7. The engine, contents: "nbs/7_*/*.ipynb" }
-      - { section: 8. Studies, contents: "nbs/8_*/*.ipynb" }
-      - { section: 9. Tools, contents: "nbs/9_*/*.ipynb" }
+      - { section: 1. EARA, contents: "nbs/1_eara/*" }
+      - { section: 2. Prompts and paraphrases, contents: "nbs/2_prompts/*" }
+      - { section: 3. Our models, contents: "nbs/3_models/*" }
+      - { section: 4. Results, contents: "nbs/4_results/*" }
+      - { section: 5. Data, contents: "nbs/5_data/*" }
+      - { section: 6. Words, contents: "nbs/6_words/*" }
+      - { section: 7. The engine, contents: "nbs/7_engine/*" }
+      - { section: 8. Studies, contents: "nbs/8_studies/*" }
+      - { section: 9. Tools, contents: "nbs/9_tools/*" }
       - { section: The manual, contents: "docs/*.md" }
 
 format:

@@ -10,12 +10,12 @@ import hashlib
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from types import NoneType
 from typing import Any, Self
 
-from ..data._files import InputError, PathLike, value_hash
+from ..data._files import InputError, PathLike, check_argument, check_switches, value_hash
 from ..eara._matrix import TYPES
 from eara_nb.entities._lexicon import (
     Lexicon,
@@ -275,11 +275,9 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 def _check_kinds(**arguments: object) -> None:
-    "Refuse an argument of the wrong kind. One that is not in `_KINDS` is a switch."
     for name, value in arguments.items():
-        kinds, wanted = _KINDS.get(name, ((Hashable,), "True or False"))
-        if not isinstance(value, kinds) or (name not in _KINDS and value not in {True, False}):
-            raise InputError(f"Tagger's {name} must be {wanted}, not {type(value).__name__}.")
+        kinds, wanted = _KINDS[name]
+        check_argument(name, value, isinstance(value, kinds), wanted)
 
 # %% ../../nbs/6_words/03_tagger.ipynb #2f1b80ae
 def _all_types(own: Iterable[str]) -> tuple[str, ...]:
@@ -345,9 +343,8 @@ class Tagger:
         labels: Mapping[str, str] | None = None,
         types: Sequence[str] = (),
     ) -> None:
-        _check_kinds(
-            mesh=mesh, obo=obo, terms=terms, model=model, spans=spans, defaults=defaults, labels=labels, types=types
-        )
+        check_switches(mesh=mesh, defaults=defaults)
+        _check_kinds(obo=obo, terms=terms, model=model, spans=spans, labels=labels, types=types)
         if labels and model is None:
             raise InputError("labels maps a model's labels to types, so it needs model= too.")
         self._types = _all_types(types)

@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -26,7 +26,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import r2_score
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 
-from ..data._files import Cache, InputError, PathLike, Work, value_hash, working_in
+from ..data._files import Cache, InputError, PathLike, Work, check_argument, is_switch, value_hash, working_in
 from ..data._metrics import Floats, accuracy
 from ..data._pairs import as_pairs, pairs_hash
 from ..eara._matrix import CODES, OUTSIDE, PAPER_TYPES, SEPARATOR, START
@@ -43,10 +43,6 @@ from ..paraphrase._glossary import Glossary, default_glossary
 from ..retrieval._index import Index
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #1df000bf
-def _is_switch(value: object) -> bool:
-    return value is None or (isinstance(value, Real | np.bool_) and value in (0, 1))
-
-
 def _is_name(value: object) -> bool:
     return value is None or isinstance(value, str | os.PathLike)
 
@@ -71,20 +67,20 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "corpus": (lambda v: _is_name(v) or isinstance(v, Iterable | Index), "a path, a name, a list of notes or an index"),
     "backbone": (_is_name, "a checkpoint's name or folder"),
     "head_from": (lambda v: _is_name(v) or v is False, "a checkpoint's name or folder"),
-    "companion": (lambda v: _is_name(v) or _is_switch(v), "True, False, or a sentence encoder's name or folder"),
+    "companion": (lambda v: _is_name(v) or is_switch(v), "True, False, or a sentence encoder's name or folder"),
     "recipe": (lambda v: isinstance(v, str), "'default' or 'paper'"),
     "template": (lambda v: isinstance(v, str), "a text with {sentence1}, {mask} and {sentence2}"),
     "label_words": (lambda v: _is_mapping(v, str), "a dict that maps each class to a word, as in {'same': 'Yes'}"),
-    "alignment": (lambda v: _is_switch(v) or _is_function(v, 3), "True, False or a function (attention, types, mask)"),
-    "retrieval": (_is_switch, "True or False"),
-    "paraphrases": (lambda v: _is_switch(v) or _is_function(v), "True, False, a Glossary or a function of a text"),
+    "alignment": (lambda v: is_switch(v) or _is_function(v, 3), "True, False or a function (attention, types, mask)"),
+    "retrieval": (is_switch, "True or False"),
+    "paraphrases": (lambda v: is_switch(v) or _is_function(v), "True, False, a Glossary or a function of a text"),
     "glossary": (lambda v: v is None or _is_function(v), "a Glossary or a function of a text"),
     "tagger": (lambda v: v is None or _is_function(v), "a Tagger or a function of a text"),
     "settings": (_is_mapping, "a dict, as in {'epochs': 2}"),
     "seed": (lambda v: isinstance(v, Integral) and 0 <= int(v) < 2**32, f"a whole number from 0 to {2**32 - 1}"),
     "device": (lambda v: v is None or isinstance(v, str | torch.device), "a name, such as 'cpu' or 'cuda'"),
-    "fast": (_is_switch, "True or False"),
-    "verbose": (lambda v: _is_switch(v) or isinstance(v, Integral), "True or False"),
+    "fast": (is_switch, "True or False"),
+    "verbose": (lambda v: is_switch(v) or isinstance(v, Integral), "True or False"),
     "checkpoints": (_is_name, "a folder"),
     "cache": (lambda v: v is None or isinstance(v, Cache), "a Cache, or leave it out"),
 }
@@ -93,9 +89,9 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 def check_arguments(**arguments: object) -> None:
     "Refuse the first of these arguments that is of the wrong kind. A subclass's own arguments are its own affair."
     for name, value in arguments.items():
-        if name in _KINDS and not _KINDS[name][0](value):
-            shown = repr(value) if isinstance(value, Real) else f"of type {type(value).__name__}"
-            raise InputError(f"{name} is {shown}, which cannot be used. Give {_KINDS[name][1]}.")
+        if name in _KINDS:
+            fits, wanted = _KINDS[name]
+            check_argument(name, value, fits(value), wanted)
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #d41844b6
 _Settings = TypeVar("_Settings", bound=Settings, covariant=True)
@@ -211,7 +207,7 @@ _NOT_FITTED = "This model is not trained yet. Call fit, or load_model."
 def settings_of(model: PairModel) -> Any:
     "The settings that `model` would be fitted with. Every argument is checked."
     arguments = model.get_params(deep=False)
-    if model.tagger is False and _is_switch(model.alignment) and not model.alignment:
+    if model.tagger is False and is_switch(model.alignment) and not model.alignment:
         del arguments["tagger"]  # without alignment there is indeed none
     check_arguments(**arguments)
     return choose_settings(model._recipes, model.recipe, model.settings)

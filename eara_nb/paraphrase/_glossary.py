@@ -20,6 +20,7 @@ from eara_nb.data._files import (
     PathLike,
     bundled,
     cache_dir,
+    check_switches,
     file_hash,
     read_record,
     value_hash,
@@ -139,6 +140,7 @@ class Glossary:
         rates: RatesSource = "wordfreq",
         threshold: float | None = None,
     ) -> None:
+        check_switches(abbreviations=abbreviations, defaults=defaults)
         if table is None and wiktionary is None and not abbreviations and not defaults:
             raise InputError("With defaults=False, a glossary needs a table, a Wiktionary dump or abbreviations=True.")
         reference = word_rates(rates, threshold)

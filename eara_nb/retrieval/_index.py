@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..data._corpora import CORPORA, Only, read_corpus
-from ..data._files import InputError, PathLike, file_hash, read_record, unfinished, value_hash
+from ..data._files import InputError, PathLike, check_switches, file_hash, read_record, unfinished, value_hash
 from ..data._text import is_stdin
 from ..eara._retriever import Vectors, find_neighbours
 from ..encoder._backbones import Backbone, load_backbone, locate
@@ -73,6 +73,7 @@ class Index(ABC):
 
     def save(self, folder: PathLike, compress: bool = False) -> None:
         "Write the index, the notes' text included, to a new folder."
+        check_switches(compress=compress)
         about = {"backbone": self.backbone, "revision": self.revision, "pooling": self.pooling, "compressed": compress}
         with claiming(folder) as work:
             write_index(work, folder, ((sentences, vectors.view) for sentences, vectors in self.shards()), about)
@@ -204,6 +205,7 @@ def build_index(
     With `out`, a new folder, the notes are streamed and the same call resumes a broken one. Then `compress` stores a
     byte for each number, and `scheduler`, a Dask address or cluster, shares out the embedding.
     """
+    check_switches(compress=compress)
     _check_options(pooling, out, compress, scheduler, shard_size)
     # A folder is noted by its full path, so that the index works from any working directory.
     name = str(Path(backbone).resolve()) if Path(backbone).is_dir() else str(backbone)

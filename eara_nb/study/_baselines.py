@@ -16,7 +16,7 @@ from scipy.stats import binomtest
 from sklearn.base import BaseEstimator
 from sklearn.linear_model import LinearRegression
 
-from ..data._files import Cache, InputError, PathLike, bundled
+from ..data._files import Cache, InputError, PathLike, bundled, check_switches
 from ..data._metrics import Floats
 from ..data._pairs import as_pairs, numeric_labels
 from ..data._tables import read_table
@@ -76,7 +76,7 @@ class Baseline(BaseEstimator):  # type: ignore[misc]
         "Refuse arguments and pairs that `fit` could not use."
         if self.kind not in _KINDS:
             raise InputError(f"There is no baseline {self.kind!r}. Choose from: {', '.join(_KINDS)}.")
-        check_kind("True or False", line=self.line)
+        check_switches(line=self.line)
         check_kind("a path", backbone=self.backbone)
         if self.kind != "majority":
             numeric_labels(pairs)

@@ -19,7 +19,7 @@ import pandas as pd
 
 from ..data import _splits
 from ..data._datasets import DATASETS, load_dataset
-from ..data._files import Cache, InputError, PathLike
+from ..data._files import Cache, InputError, PathLike, check_argument, check_switches
 from ..data._pairs import as_pairs, read_pairs
 
 # %% ../../nbs/8_studies/01_protocols.ipynb #24af8af3
@@ -95,15 +95,9 @@ _KINDS: dict[str, Any] = {
 
 
 def check_kind(kind: str, **arguments: object) -> None:
-    "Refuse any of `arguments` that is not of this `kind`: `True or False`, or a key of `_KINDS`."
+    "Refuse any of `arguments` that is not of this `kind`, a key of `_KINDS`."
     for name, value in arguments.items():
-        if kind == "True or False":
-            fits = isinstance(value, Integral | np.bool_) and value in (0, 1)
-        else:
-            fits = isinstance(value, _KINDS[kind]) and not isinstance(value, bool)
-        if not fits:
-            shown = repr(value) if isinstance(value, Real) else f"of type {type(value).__name__}"
-            raise InputError(f"{name} is {shown}, which cannot be used. Give {kind}.")
+        check_argument(name, value, isinstance(value, _KINDS[kind]) and not isinstance(value, bool), kind)
 
 # %% ../../nbs/8_studies/01_protocols.ipynb #c61c75d9
 @dataclass(frozen=True, eq=False)
@@ -171,7 +165,7 @@ class Draws:
     def __post_init__(self) -> None:
         check_kind("a whole number", k=self.k)
         check_kind("pairs, a share or a count", test=self.test)
-        check_kind("True or False", validation=self.validation, per_class=self.per_class)
+        check_switches(validation=self.validation, per_class=self.per_class)
 
     def splits(self, seed: int, cache: Cache | None = None) -> list[Split]:
         "The seed's draw. Its training pairs are the same with and without validation."

@@ -42,10 +42,11 @@ from ..data._pairs import pairs_hash
 from ..encoder._backbones import Backbone, load_backbone, locate
 from ..entities._concepts import default_concept_table
 from ..entities._tagger import default_tagger
-from ..models._estimator import alignment_fingerprint, check_fit, settings_of
+from ..models._estimator import alignment_fingerprint, check_fit, result_of, settings_of
 from ..models._inputs import Reader, texts_of
 from ..models._prompt import PromptModel
-from ..models._result import Classes, Scores
+from ..models._result import Classes
+from ..models._similarity import SimilarityModel
 from ..models._storage import Model
 from ..paraphrase._glossary import Glossary, default_glossary
 from ..retrieval._index import Index, ready_index
@@ -151,13 +152,19 @@ def _predictions(model: Estimator, pairs: pd.DataFrame, cache: Cache, uncertaint
     if isinstance(model, Baseline):
         return {"id": row_ids(pairs), "prediction": model.predict(pairs, cache)}
     labels = model.result_.labels
-    if uncertainty and isinstance(labels, Classes):
-        probabilities = model.predict_proba(pairs)
-        return {"id": row_ids(pairs), "prediction": labels.answers(probabilities), "probabilities": probabilities}
-    columns = {"id": row_ids(pairs), "prediction": (answers := model.predict(pairs))}
-    if uncertainty and isinstance(labels, Scores):
-        columns["interval"] = labels.intervals(answers, 0.9).round(3)
-    return columns
+    if type(model) in (SimilarityModel, PromptModel):
+        answers, probabilities, _, _ = result_of(model).predict(pairs, cache)
+    else:  # a user's subclass may predict in its own way
+        answers, probabilities = (
+            model.predict(pairs),
+            model.predict_proba(pairs) if isinstance(labels, Classes) else None,
+        )
+    columns = {"id": row_ids(pairs), "prediction": answers}
+    if not uncertainty:
+        return columns
+    if isinstance(labels, Classes):
+        return columns | {"probabilities": probabilities}
+    return columns | {"interval": labels.intervals(answers, 0.9).round(3)}
 
 # %% ../../nbs/8_studies/03_runner.ipynb #5632b793
 def _plain(value: Any) -> Any:

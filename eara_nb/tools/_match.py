@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..data._corpora import read_collection
-from ..data._files import InputError
+from ..data._files import InputError, check_argument, check_switches
 from ..data._text import notice
 from ..models._estimator import PairModel, result_of
 from ..models._result import Classes, FitResult
@@ -110,22 +110,19 @@ def _batches(sizes: Mapping[str, int], most: int = 10_000) -> Iterator[list[str]
     yield batch
 
 # %% ../../nbs/9_tools/01_match.ipynb #478d922f
-def _check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name} is {value!r}. Give a whole number from 1.")
+def _check_count(name: str, value: object, least: int = 1) -> None:
+    fits = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+    check_argument(name, value, fits, f"a whole number from {least}")
 
 
 def _check_kinds(model: object, threshold: object, whole: object, **columns: object) -> None:
-    "Refuse arguments of the wrong kind. They are not quoted, since one in the wrong place may be the sentences."
     if not isinstance(model, PairModel):
         raise InputError("The first argument of match is a model, such as SimilarityModel() or load_model(folder).")
-    if isinstance(threshold, bool) or not isinstance(threshold, Real | None):
-        raise InputError("threshold is a score on the model's scale.")
-    if not isinstance(whole, bool | np.bool_):
-        raise InputError("whole is True or False.")
+    is_score = isinstance(threshold, Real | None) and not isinstance(threshold, bool)
+    check_argument("threshold", threshold, is_score, "a score on the model's scale")
+    check_switches(whole=whole)
     for name, value in columns.items():
-        if not isinstance(value, str | None):
-            raise InputError(f"{name} is the name of a column, as text.")
+        check_argument(name, value, isinstance(value, str | None), "a column's name")
 
 # %% ../../nbs/9_tools/01_match.ipynb #dc5009fd
 def _search(result: FitResult, top: int | None, threshold: float | None, candidates: int | None) -> Search:
@@ -155,7 +152,7 @@ class Matches:
 
     def to_label(self, count: int = 100) -> pd.DataFrame:
         "Pairs from all along the scale, shuffled and without their scores, with an empty `label` for you to fill in."
-        _check_count("count", count)
+        _check_count("count", count, least=0)
         chosen = pd.DataFrame(_spread(self._scores, count), columns=["sentence1", "sentence2"])
         if len(chosen) < count:
             notice(f"Only {len(chosen)} pairs share no sentence with another.")
