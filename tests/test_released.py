@@ -235,3 +235,9 @@ def test_a_switch_may_still_be_a_number_and_is_never_a_word(toy, tmp_path):
             call(off)
         with pytest.raises(eara_nb.InputError, match="Give True or False"):
             call("no")
+
+
+def test_an_explanation_keeps_the_attributes_that_the_manual_names():
+    why = load_model(STORED / "model-1-twin").explain(*PAIR)
+    names = ("prediction", "interval", "probabilities", "entities", "paraphrases", "links", "clashes", "truncated")
+    assert all(hasattr(why, name) for name in names)

@@ -8,7 +8,7 @@ __all__ = ['Floats', 'ConstantError', 'pearson', 'spearman', 'mae', 'bias', 'acc
 
 # %% ../../nbs/5_data/10_metrics.ipynb #5b03439c
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,36 +41,43 @@ def _aligned(gold: ArrayLike, predicted: ArrayLike, dtype: type[Any]) -> tuple[N
     return left, right
 
 # %% ../../nbs/5_data/10_metrics.ipynb #a4cc4ff2
+def _is_flat(values: Floats) -> NDArray[np.bool_]:
+    # Values that differ only by rounding are constant too: their correlation would be that of the noise.
+    return np.asarray(np.ptp(values, axis=-1) <= 1e-13 * np.abs(values).max(-1))
+
+
 def _varied(gold: ArrayLike, predicted: ArrayLike) -> tuple[Floats, Floats]:
     left, right = _aligned(gold, predicted, float)
-    # Values that differ only by rounding are constant too: their correlation would be that of the noise.
-    flat = [name for name, x in (("labels", left), ("predictions", right)) if np.ptp(x) <= 1e-13 * np.abs(x).max()]
-    if flat:
+    if flat := [name for name, values in (("labels", left), ("predictions", right)) if _is_flat(values)]:
         raise ConstantError(f"The {' and the '.join(flat)} are constant, so there is no correlation.")
     return left, right
 
 
 def _unit(values: Floats) -> Floats:
-    centred = values - values.mean()
-    centred /= np.abs(centred).max()  # so that squaring neither overflows nor vanishes
-    return np.asarray(centred / np.linalg.norm(centred))
+    centred = values - values.mean(-1, keepdims=True)
+    centred /= np.abs(centred).max(-1, keepdims=True)  # so that squaring neither overflows nor vanishes
+    return np.asarray(centred / np.linalg.norm(centred, axis=-1, keepdims=True))
 
 
-def _ranks(values: Floats) -> Floats:
-    "Ranks from 1, with tied values sharing their mean rank."
-    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray(counts.cumsum() - (counts - 1) / 2)[which]
+def _correlations(left: Floats, right: Floats, ranked: bool = False) -> Floats:
+    "One for each row of two `(..., n)` arrays: NaN where a side is constant."
+    flat = _is_flat(left) | _is_flat(right)
+    if ranked:
+        from scipy.stats import rankdata  # slow to import
+
+        left, right = rankdata(left, axis=-1), rankdata(right, axis=-1)
+    with np.errstate(invalid="ignore"):
+        return np.where(flat, np.nan, (_unit(left) * _unit(right)).sum(-1).clip(-1, 1))
 
 # %% ../../nbs/5_data/10_metrics.ipynb #264bf13f
 def pearson(gold: ArrayLike, predicted: ArrayLike) -> float:
     "Linear correlation. Never NaN: constant input raises `ConstantError`."
-    left, right = _varied(gold, predicted)
-    return max(-1.0, min(1.0, float(_unit(left) @ _unit(right))))
+    return float(_correlations(*_varied(gold, predicted)))
 
 
 def spearman(gold: ArrayLike, predicted: ArrayLike) -> float:
     "Correlation of ranks. Never NaN: constant input raises `ConstantError`."
-    return pearson(*map(_ranks, _varied(gold, predicted)))
+    return float(_correlations(*_varied(gold, predicted), ranked=True))
 
 
 def mae(gold: ArrayLike, predicted: ArrayLike) -> float:
@@ -87,8 +94,7 @@ def bias(gold: ArrayLike, predicted: ArrayLike) -> float:
 # %% ../../nbs/5_data/10_metrics.ipynb #339b2cad
 def _class_codes(gold: ArrayLike, predicted: ArrayLike) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     "Both sides as whole numbers from 0, under one numbering."
-    are_codes = np.asarray(gold).dtype.kind == np.asarray(predicted).dtype.kind == "i"  # faster than objects
-    left, right = _aligned(gold, predicted, int if are_codes else object)
+    left, right = _aligned(gold, predicted, object)
     if isinstance(left[0], str) != isinstance(right[0], str):
         raise InputError("Of the labels and the predictions, one side is words and the other is numbers.")
     codes = pd.factorize(np.concatenate([left, right]))[0]
@@ -101,27 +107,46 @@ def accuracy(gold: ArrayLike, predicted: ArrayLike) -> float:
     return float((left == right).mean())
 
 
+def _macro_f1s(left: NDArray[np.intp], right: NDArray[np.intp]) -> Floats:
+    "One for each row of two `(draws, n)` arrays of codes."
+    classes = max(left.max(), right.max()) + 1
+    own = classes * np.arange(len(left))[:, None]  # each draw counts in a range of its own
+    true, guessed, hits = (
+        np.bincount(codes.ravel(), minlength=classes * len(left)).reshape(-1, classes)
+        for codes in (left + own, right + own, (left + own)[left == right])
+    )
+    return np.asarray((2 * hits / (true + guessed).clip(min=1)).sum(1) / (true + guessed > 0).sum(1))
+
+
 def macro_f1(gold: ArrayLike, predicted: ArrayLike) -> float:
     "The mean F1 of the classes that occur on either side."
-    left, right = _class_codes(gold, predicted)
-    mentions = np.bincount(np.concatenate([left, right]))
-    return float((2 * np.bincount(left[left == right], minlength=len(mentions)) / mentions).mean())
+    return float(_macro_f1s(*(side[None] for side in _class_codes(gold, predicted)))[0])
 
 # %% ../../nbs/5_data/10_metrics.ipynb #02ae6137
 _RESAMPLES = 1000
+# Each metric, for many draws at once: two `(draws, n)` arrays to `(draws,)`.
+_OF_DRAWS: dict[_Metric, Callable[[Any, Any], Floats]] = {
+    pearson: _correlations,
+    spearman: partial(_correlations, ranked=True),
+    mae: lambda left, right: np.abs(right - left).mean(-1),
+    bias: lambda left, right: (right - left).mean(-1),
+    accuracy: lambda left, right: (left == right).mean(-1),
+    macro_f1: _macro_f1s,
+}
 
 
-def _interval(metric: Callable[..., float], columns: list[NDArray[Any]], seed: int, limit: float = 1.0) -> list[float]:
-    "The 95% percentile bootstrap interval of `metric(*columns)`. A draw with no value counts as `-limit` and `limit`."
+def _interval(
+    measure: Callable[..., Floats], columns: list[NDArray[Any]], seed: int, limit: float = 1.0
+) -> list[float]:
+    "The 95% percentile bootstrap interval of `measure(*columns)`. A draw with no value counts as `-limit` and `limit`."
     rng, count = np.random.default_rng(seed), len(columns[0])
-    lows, highs = np.full(_RESAMPLES, -limit), np.full(_RESAMPLES, limit)
-    for draw in range(_RESAMPLES):
-        rows = rng.integers(count, size=count)
-        with suppress(ConstantError):
-            lows[draw] = highs[draw] = metric(*(column[rows] for column in columns))
+    step = max(1, 100_000 // count)  # draws at a time, to bound the memory
+    draws = (rng.integers(count, size=(min(step, _RESAMPLES - done), count)) for done in range(0, _RESAMPLES, step))
+    values = np.concatenate([measure(*(column[rows] for column in columns)) for rows in draws])
+    lows, highs = (np.where(np.isnan(values), end, values) for end in (-limit, limit))
     return [float(np.quantile(lows, 0.025)), float(np.quantile(highs, 0.975))]
 
-
+# %% ../../nbs/5_data/10_metrics.ipynb #ad0d9e60
 def _report(metrics: list[_Metric], gold: NDArray[Any], predicted: NDArray[Any], seed: int) -> dict[str, Any]:
     report: dict[str, Any] = {"n": len(gold)}
     intervals: dict[str, list[float]] = {}
@@ -131,7 +156,7 @@ def _report(metrics: list[_Metric], gold: NDArray[Any], predicted: NDArray[Any],
         except ConstantError as error:
             report |= {metric.__name__: None, "note": str(error)}
         else:
-            intervals[metric.__name__] = _interval(metric, [gold, predicted], seed)
+            intervals[metric.__name__] = _interval(_OF_DRAWS[metric], [gold, predicted], seed)
     return report | {"intervals": intervals}
 
 # %% ../../nbs/5_data/10_metrics.ipynb #69e542ab
@@ -150,11 +175,8 @@ def class_report(gold: ArrayLike, predicted: ArrayLike, seed: int = 0) -> dict[s
 # %% ../../nbs/5_data/10_metrics.ipynb #564df2c7
 def paired_difference(metric: _Metric, gold: ArrayLike, a: ArrayLike, b: ArrayLike, seed: int = 0) -> dict[str, Any]:
     "`metric` of predictions `a` minus that of `b`, as `difference`, with its 95% paired bootstrap `interval`."
-
-    def difference(labels: ArrayLike, first: ArrayLike, second: ArrayLike) -> float:
-        return float(metric(labels, first) - metric(labels, second))
-
-    return {
-        "difference": difference(gold, a, b),
-        "interval": _interval(difference, [np.asarray(gold), np.asarray(a), np.asarray(b)], seed, limit=2.0),
-    }
+    difference, measure = metric(gold, a) - metric(gold, b), _OF_DRAWS[metric]
+    read = _class_codes if metric in (accuracy, macro_f1) else partial(_aligned, dtype=float)
+    columns = [*read(gold, a), *read(gold, b)]
+    interval = _interval(lambda *drawn: measure(*drawn[:2]) - measure(*drawn[2:]), columns, seed, limit=2.0)
+    return {"difference": difference, "interval": interval}

@@ -74,7 +74,12 @@ class Index(ABC):
     def save(self, folder: PathLike, compress: bool = False) -> None:
         "Write the index, the notes' text included, to a new folder."
         check_switches(compress=compress)
-        about = {"backbone": self.backbone, "revision": self.revision, "pooling": self.pooling, "compressed": compress}
+        about = {
+            "backbone": self.backbone,
+            "revision": self.revision,
+            "pooling": self.pooling,
+            "compressed": bool(compress),
+        }
         with claiming(folder) as work:
             write_index(work, folder, ((sentences, vectors.view) for sentences, vectors in self.shards()), about)
 
