@@ -72,10 +72,10 @@ def test_speed_is_measured_as_it_is_stored(notebook, toy, tmp_path):
 
 
 @pytest.mark.slow
-def test_scale_is_measured_as_it_is_stored(notebook, open_data, toys, tmp_path, monkeypatch):
+def test_scale_is_measured_as_it_is_stored(notebook, open_data, toys, tmp_path):
     wide = toys | {"bert": toy_checkpoint(tmp_path / "wide", sizes={"hidden_size": 64})}  # for 64 codes a vector
-    with standing_in(tmp_path / "hub", wide):
-        monkeypatch.setenv("EARA_DATA", str(open_data))
+    with standing_in(tmp_path / "hub", wide), pytest.MonkeyPatch.context() as patch:  # undone before the outer one
+        patch.setenv("EARA_DATA", str(open_data))
         bench = notebook("scale_benchmark")
         bench.SMALL, bench.LARGE, bench.QUERIES = 300, 400, 10
         assert shape_of(bench.measure_memory(tmp_path, load_dataset("sample").head(200))) == stored("memory")
