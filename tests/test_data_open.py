@@ -59,6 +59,25 @@ def test_rows_order_and_labels(open_data, name, split, files, options, columns, 
     assert len(pairs) == size and load_dataset(name)["id"].is_unique and pairs.attrs["source"] == name
 
 
+def test_check_covid(open_data):
+    folder, pairs = open_data / "check-covid", load_dataset("check-covid").set_index("id")
+    abstracts = pd.read_json(folder / "corpus.json", lines=True, dtype=False).set_index("cord_id")["abstract"]
+    assert pairs["split"].value_counts().to_dict() == {"train": 1068, "test": 229, "dev": 207}
+    for file in folder.glob("covidCheck*"):
+        for row in pd.read_json(file, lines=True, dtype=False).itertuples():
+            evidence = " ".join(abstracts[row.cord_id][part["sent_index"]] for part in row.evidence_set)
+            wanted = [evidence, row.claim, row.label, row.cord_id, file.name.split("_")[1]]
+            assert pairs.loc[row.id, [*NAMES, "group", "split"]].tolist() == wanted
+
+
+def test_mts_dialog_scores(open_data):
+    texts, scores = (by_pandas([file]) for file in sorted(open_data.glob("mts-dialog-scores/*.csv")))
+    pairs = load_dataset("mts-dialog-scores")
+    assert pairs[NAMES[:2]].values.tolist() == texts.iloc[:, 2:].values.tolist()
+    assert pairs["label"].tolist() == pytest.approx(scores["FactualF1"].tolist())
+    assert pairs["id"].is_unique and pairs.groupby("sentence1")["group"].nunique().max() == 1
+
+
 @pytest.mark.filterwarnings("ignore:.*the mean of")
 @pytest.mark.parametrize("name", ["biosses", "ebmsass", "healthver", "mqp", "stsb"])
 def test_published_pairs_read_as_a_users_own_with_no_options(open_data, name):
