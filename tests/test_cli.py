@@ -17,6 +17,7 @@ from scipy import stats
 
 from eara_nb import load_dataset, load_model, read_pairs
 from eara_nb.data import _pairs
+from eara_nb.study._cross_validation import CrossValidation
 from eara_nb.tools._cli import main
 
 EARA = str(Path(sys.executable).with_name("eara"))
@@ -86,6 +87,15 @@ def test_cv_record_matches_its_predictions(home):
 
 
 @pytest.mark.parametrize("name", ["scores", "classes"])
+def test_cv_ends_with_a_verdict_that_an_older_record_gives_too(home, name):
+    record = json.loads((home / name / "cv.json").read_text())
+    assert record["version"] == 1 and f"\n{CrossValidation(record).verdict()}\n```" in (home / name / "README.md").read_text()
+    for part in ("gains", "baselines"):  # as the first release wrote it
+        record[part].pop("the same model, untrained", None)
+    assert "the best baseline" in CrossValidation(record).verdict() and len(CrossValidation(record).table()) > 1
+
+
+@pytest.mark.parametrize("name", ["scores", "classes"])
 def test_fresh_offline_process_gives_the_same_rows_and_scores(home, name, tmp_path):
     empty = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "EARA_CACHE": str(tmp_path / "cache")}
     command = [EARA, "predict", home / name, home / f"{name}.csv"]
@@ -118,7 +128,12 @@ def test_evaluate(capsys, home):
     pairs = read_pairs(home / "scores.csv")
     assert report["n"] == 20 and {"pearson", "spearman", "bias"} < set(report)
     assert report["mae"] == pytest.approx(np.abs(load_model(home / "scores").predict(pairs) - pairs["label"]).mean())
+    pairs = read_pairs(home / "classes.csv")
+    recalls = (load_model(home / "classes").predict(pairs) == pairs["label"]).groupby(pairs["label"]).mean()
+    report = json.loads(eara(capsys, "evaluate", home / "classes", home / "classes.csv", "--json")[1])
+    assert {name: each["recall"] for name, each in report["by_class"].items()} == pytest.approx(recalls.to_dict())
     status, out, err = eara(capsys, "evaluate", home / "classes", "sample-nli")
+    assert "precision" in out and "\nneutral " in out
     assert status == 0 and "macro_f1" in out and "60 pairs" in out and "model-labelled" in out and "test split" in err
 
 

@@ -7,11 +7,12 @@ __all__ = ['Only', 'CORPORA', 'read_corpus', 'read_collection']
 
 # %% ../../nbs/5_data/08_corpora.ipynb #1be76494
 import hashlib
+import json
 import os
 import re
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +52,18 @@ class _Note(NamedTuple):
     place: int | str
     lines: Iterable[str]
     cells: Mapping[str, str]
+    is_cut: bool = False  # each of `lines` is a sentence already
+
+    def sentences(self) -> Iterator[str]:
+        return (" ".join(split_lines([line])) for line in self.lines) if self.is_cut else split_lines(self.lines)
+
+
+def _row_note(number: int, text: str, cells: Mapping[str, str]) -> _Note:
+    "A row's note. Sets of claims and abstracts give their text as a JSON list of sentences, which is kept as it is cut."
+    with suppress(ValueError, RecursionError):
+        if text.startswith("[") and all(isinstance(part, str) for part in json.loads(text)):
+            return _Note(number, json.loads(text), cells, is_cut=True)
+    return _Note(number, [text], cells)
 
 
 def _table_notes(table: Table, column: str | None, only: Only, source: object) -> Iterator[_Note]:
@@ -67,7 +80,7 @@ def _table_notes(table: Table, column: str | None, only: Only, source: object) -
             else:
                 empty += not cells[position].strip()
                 others = dict(zip(table.names, cells, strict=True))
-                yield _Note(number, [others.pop(table.names[position])], others)
+                yield _row_note(number, others.pop(table.names[position]), others)
     for count, cause in [(errors, "that ISERROR marks as errors"), (empty, "with no text")]:
         if count:
             notice(f"{source}: {count:,} row(s) {cause} were left out.")
@@ -113,7 +126,7 @@ def _file_notes(file: File, column: str | None, only: Only) -> Iterator[_Note]:
         for path in _text_files(Path(file)):
             name = path.relative_to(file)
             for note in _file_notes(File(path, file.encoding), column, only):
-                yield _Note(name.as_posix(), note.lines, {"folder": name.parent.as_posix(), **note.cells})
+                yield note._replace(place=name.as_posix(), cells={"folder": name.parent.as_posix(), **note.cells})
     elif is_plain and _is_running_text(file):
         with open_text(file) as text:
             yield _Note(Path(file).name, text, {})
@@ -127,6 +140,7 @@ def _file_notes(file: File, column: str | None, only: Only) -> Iterator[_Note]:
 # %% ../../nbs/5_data/08_corpora.ipynb #ad45fcfe
 _OPEN_CORPORA = {
     "pubmedqa": ["ori_pqal.json"],
+    "check-covid": ["corpus.json"],
     "mts-dialog": ["MTS-Dialog-TrainingSet.csv", "MTS-Dialog-ValidationSet.csv"],
     "aci-bench": [
         "train.csv",
@@ -152,6 +166,12 @@ def _corpus_files(source: PathLike) -> list[PathLike]:
     return [source]
 
 # %% ../../nbs/5_data/08_corpora.ipynb #ad3aa9fa
+def _as_text(cell: Any) -> str:
+    if pd.api.types.is_list_like(cell):
+        return json.dumps(list(cell), default=str)
+    return "" if pd.isna(cell) is True else str(cell)
+
+
 def _memory_notes(source: Any, column: str | None, only: Only) -> Iterator[_Note]:
     rows: Iterable[Iterable[Any]]
     if isinstance(source, pd.DataFrame):  # iterating over one would give its column names
@@ -163,7 +183,7 @@ def _memory_notes(source: Any, column: str | None, only: Only) -> Iterator[_Note
         raise InputError("A corpus in memory is a list of notes, or one table. `only` needs a table.")
     else:
         return _listed_notes(source)
-    cells = (["" if pd.isna(cell) is True else str(cell) for cell in row] for row in rows)
+    cells = (list(map(_as_text, row)) for row in rows)
     return _table_notes(Table(names, enumerate(cells)), column, only, "The corpus")
 
 
@@ -214,7 +234,7 @@ def read_corpus(
     or empty corpus raises `InputError` at once.
     """
     name, notes = _read_notes(source, column, only)
-    sentences = _distinct(sentence for note in notes for sentence in split_lines(note.lines))
+    sentences = _distinct(sentence for note in notes for sentence in note.sentences())
     if (first := next(sentences, None)) is None:
         raise InputError(
             f"{name} holds no sentences{' in the rows that `only` chooses' if only else ''}. "
@@ -246,7 +266,8 @@ def _rows(
         patient = _cell(note, group, source) if group else ""
         column = id or _id_column(list(note.cells), group and find_column(list(note.cells), group, source))
         name = _cell(note, column, source) if column else note.place
-        sentences = filter(None, map(str.strip, note.lines)) if whole else split_lines(note.lines)
+        lines = [" ".join(note.lines)] if note.is_cut else note.lines
+        sentences = filter(None, map(str.strip, lines)) if whole else note.sentences()
         for position, sentence in enumerate(sentences, 1):
             if whole or not _says_nothing(sentence):
                 yield patient, name, position, sentence

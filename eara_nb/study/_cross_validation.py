@@ -7,6 +7,7 @@ __all__ = ['PLAIN', 'EXPLAINED', 'CrossValidation', 'plan_folds', 'cross_validat
 
 # %% ../../nbs/8_studies/05_cross_validation.ipynb #880fda05
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from sklearn.exceptions import NotFittedError
 
 from ..data._files import Cache, InputError, PathLike, write_record
 from eara_nb.data._metrics import (
@@ -61,6 +63,32 @@ def _baselines(model: Model, split: Split, backbone: PathLike | None, cache: Cac
     arms = {kind: Baseline(kind, backbone=backbone or fit.backbone, device=model.device) for kind in kinds}
     return {kind: arm.fit(split.train).predict(split.test, cache) for kind, arm in arms.items()}
 
+# %% ../../nbs/8_studies/05_cross_validation.ipynb #32643271
+_UNTRAINED = "the same model, untrained"
+
+
+def _untrained(model: Model, pairs: pd.DataFrame) -> _Guesses:
+    "What `model` would predict before any fit, if it can answer in the labels' terms."
+    fresh, labels = variant(model), check_fit(model, pairs).labels
+    with suppress(NotFittedError), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This model is untrained")
+        if not isinstance(labels, Classes) and not hasattr(fresh, "classes_"):
+            return {_UNTRAINED: fresh.predict(pairs)}
+    return {}
+
+
+def _verdict(record: Mapping[str, Any]) -> str:
+    if not (gains := record["gains"]):
+        return "Too few labels to tell: the predictions are constant, and have no correlation."
+    rival = _UNTRAINED if _UNTRAINED in gains else min(gains, key=lambda name: gains[name]["difference"])
+    gain, (low, high) = gains[rival]["difference"], gains[rival]["interval"]
+    answer = (
+        "Better than no training" if low > 0 else "Worse than no training" if high < 0 else "Too few labels to tell"
+    )
+    metric = "macro-F1" if "macro_f1" in record["metrics"] else "Pearson's r"
+    against = rival if rival == _UNTRAINED else f"the best baseline that needs no training, the {rival}"
+    return f"{answer}: {metric} differs by {gain:+.3f} [{low:+.3f}, {high:+.3f}] from {against}."
+
 # %% ../../nbs/8_studies/05_cross_validation.ipynb #22b55a1e
 _RECORD_VERSION = 1
 
@@ -79,6 +107,10 @@ class CrossValidation:
             for name, gain in self.record["gains"].items()
         }
         return table.assign(**{"model's gain": [gains.get(name, "") for name in table.index]})
+
+    def verdict(self) -> str:
+        "In one sentence: better than no training, worse, or too few labels to tell."
+        return _verdict(self.record)
 
     def save(self, path: PathLike) -> None:
         "Write the record to a new JSON file."
@@ -131,6 +163,7 @@ def cross_validate(
         parts.append(pd.DataFrame(guesses, split.test.index))
     columns = {str(name): column.to_numpy() for name, column in pd.concat(parts).sort_index().items()}
     fold, predicted = columns.pop("fold"), columns.pop("model")
+    columns |= _untrained(model, pairs)
     record = {
         "model": description,
         "data": {"rows": len(pairs), "sha256": pairs_hash(pairs), "folds": int(folds), "group": group},

@@ -218,7 +218,8 @@ def _model_for(args: Namespace, method: str) -> Model:
 # %% ../../nbs/9_tools/05_commands.ipynb #48be3e55
 def _save(model: Model, folds: CrossValidation | None, args: Namespace) -> str:
     "Write the output folder, and return what there is to say of `folds`."
-    text = f"Five folds, with 95% intervals{_caveat(args)}:\n{folds.table().to_string()}\n" if folds else ""
+    title = f"Five folds, with 95% intervals{_caveat(args)}:"
+    text = f"{title}\n{folds.table().to_string()}\n\n{folds.verdict()}\n" if folds else ""
     with atomic_folder(args.out) as draft:
         model.save(draft)
         if folds:
@@ -343,10 +344,12 @@ def _training_pairs(args: Namespace) -> pd.DataFrame:
 
 # %% ../../nbs/9_tools/05_commands.ipynb #79e10464
 def _figures(report: Mapping[str, Any], caveat: str) -> Iterator[str]:
-    from eara_nb.models._evaluation import beside_baselines
+    from eara_nb.models._evaluation import beside_baselines, class_table
     from eara_nb.study._baselines import checkup_table
 
     yield f"{report['n']} pairs, with 95% intervals{caveat}:\n{beside_baselines(report).to_string()}"
+    if "by_class" in report:
+        yield f"\n{class_table(report).to_string()}"
     if report.get("average_pearson") is not None:
         yield f"The folds' networks alone have a mean Pearson of {report['average_pearson']:.3f}."
     if "note" in report:
