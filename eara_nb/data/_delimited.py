@@ -176,11 +176,11 @@ def _unguard(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell
 
 
-def csv_line(cells: Iterable[str]) -> str:
-    "One line of CSV, with no cell that a spreadsheet would run."
+def csv_line(cells: Iterable[str], mark: str = ",") -> str:
+    "One line of CSV or TSV, with no cell that a spreadsheet would run."
     guarded = ("'" + cell if _needs_guard(cell) else cell for cell in cells)
     # csv.writer would leave a lone CR bare, and the tabs and semicolons that other readers split at.
-    return ",".join('"' + c.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', c) else c for c in guarded) + "\n"
+    return mark.join('"' + c.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', c) else c for c in guarded) + "\n"
 
 # %% ../../nbs/5_data/03_delimited.ipynb #d2578b31
 def delimited_rows(path: PathLike, start: int = 1, known: Collection[str] = ()) -> Iterator[Row]:
@@ -200,4 +200,4 @@ def delimited_rows(path: PathLike, start: int = 1, known: Collection[str] = ()) 
     typed = mark != "\t" and lines[0].count(mark) == lines[0].count(mark + " ") > 0  # a space after every separator
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     rows = _split(path, start, delimiter=mark, quoting=quoting, skipinitialspace=typed)
-    return rows if mark == "\t" else ((line, [_unguard(cell) for cell in cells]) for line, cells in rows)
+    return rows if mark == "\t" and not quoted else ((line, [_unguard(cell) for cell in cells]) for line, cells in rows)

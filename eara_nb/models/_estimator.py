@@ -37,6 +37,7 @@ from ..encoder._forward import AttentionHook, collate
 from ..encoder._tokens import Row
 from ..encoder._training import seeded
 from ..entities._tagger import Tagger, default_tagger
+from ._doubts import unreadable_rows, warn_of_unreadable
 from ._inputs import Network, Pair, Reader, Texts, outputs_of, source_of, texts_of, warn_of_cuts
 from ._result import Classes, FitResult, Provenance, Scores, Settings, Source, reader_for
 from ..paraphrase._glossary import Glossary, default_glossary
@@ -170,6 +171,10 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
         network = result.networks[0]
         pairs = result.reader.pairs(texts_of(as_pairs(X, labelled=False)), network.prefixes)
         return np.array([network.cuts(pair) for pair in pairs], dtype=bool)
+
+    def unreadable(self, X: Any) -> NDArray[np.bool_]:
+        "For each pair, whether much of a sentence is unknown to the backbone, so that its answer means nothing."
+        return unreadable_rows(result_of(self).reader.vocabulary, as_pairs(X, labelled=False))
 
     def score(self, X: Any, y: Any = None) -> float:
         "R², or for classes the accuracy: what scikit-learn's searches compare by default."
@@ -342,3 +347,4 @@ def check_job(
     if job.work:
         job.work.agree({"tags or paraphrases": [(pieces.ids, pieces.types) for pair in read for pieces in pair]})
     warn_of_cuts(pairs, list(map(network.cuts, read)), network.max_length)
+    warn_of_unreadable(job.reader.vocabulary, [pairs])

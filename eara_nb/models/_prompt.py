@@ -7,7 +7,6 @@ __all__ = ['MASKED_MODEL', 'BACKBONES', 'prompt_network', 'PromptModel']
 
 # %% ../../nbs/3_models/07_prompt_model.ipynb #a19a2756
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -30,6 +29,7 @@ from ..encoder._training import History, Task, seeded, train
 from ..entities._spans import TaggerLike
 from . import _similarity
 from ._cloze import Cloze, LinearProbe, classifier_head, fit_probe, usual_word
+from ._doubts import warn_of_coded_classes
 from eara_nb.models._estimator import (
     Job,
     PairModel,
@@ -104,8 +104,8 @@ def _labels_and_words(
         words = _class_words(pairs, mapping)
         commonest = majority(np.array([label_of(label) for label in pairs["label"]]), 1).item()
         return Classes(tuple(words), commonest), tuple(words.values())
-    if values == {0, 1, 2} and mapping is None and scale is None:
-        warnings.warn("The labels 0, 1 and 2 are taken as scores. If they are classes, give label_words.", stacklevel=5)
+    if mapping is None:
+        warn_of_coded_classes(pairs, scale)
     return Scores(label_scale(pairs, scale)), (mapping["low"], mapping["high"]) if mapping else ("No", "Yes")
 
 # %% ../../nbs/3_models/07_prompt_model.ipynb #24f082bc

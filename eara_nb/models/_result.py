@@ -28,6 +28,7 @@ from ..encoder._tokens import Vocabulary
 from ..encoder._training import History, Schedule
 from ..entities._spans import TaggerLike
 from ._cloze import LinearProbe
+from ._doubts import warn_of_unreadable
 from ._held_out import Bands, calibrated, intervals
 from ._inputs import Network, Reader, outputs_of, source_of, texts_of, warn_of_cuts
 from ..paraphrase._terms import GlossaryLike
@@ -207,11 +208,12 @@ class FitResult:
     prompt: Prompt | None = None
 
     def predict(self, pairs: pd.DataFrame, cache: Cache | None = None, warn: bool = True) -> Prediction:
-        "Score a table from `as_pairs`. With `warn`, a warning names the pairs that were cut."
+        "Score a table from `as_pairs`. With `warn`, warnings name the pairs that were cut or unreadable."
         texts, prompt = texts_of(pairs), self.prompt
         outputs, cut = outputs_of(self.networks, self.reader, texts, self.settings.symmetric, cache)
         if warn:
             warn_of_cuts(pairs, cut, self.networks[0].max_length)
+            warn_of_unreadable(self.reader.vocabulary, [pairs])
         if prompt is None:
             assert isinstance(self.labels, Scores)
             (slope, intercept), (low, high) = self.line, self.labels.scale

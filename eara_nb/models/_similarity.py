@@ -24,6 +24,7 @@ from ..encoder._alignment import Regularizer
 from ..encoder._forward import Encoder
 from ..entities._spans import TaggerLike
 from ._bi_encoder import BiEncoder
+from ._doubts import warn_of_coded_classes
 from eara_nb.models._estimator import (
     Job,
     PairModel,
@@ -114,6 +115,7 @@ def _fit(
     plan, texts, exclude = model._plan(pairs), texts_of(pairs), [*_sentences(held), *_sentences(exclude)]
     settings, labels = plan.settings, np.concatenate([numeric_labels(pairs), numeric_labels(held)])
     parts = _parts(pairs, settings, len(held), model.seed)
+    warn_of_coded_classes(pairs, settings.scale)
     job = start_job(model, plan, pairs, work, cache)
     with torch.device("meta"):  # an empty network is enough to say which pairs will be cut
         empty = similarity_network(Encoder(job.backbone.shape), job.backbone.vocabulary, settings, job.provenance, None)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import sys
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,12 +21,13 @@ from ..data._files import Cache, InputError, atomic_file, atomic_folder, check_u
 if TYPE_CHECKING:
     import pandas as pd
 
+    from eara_nb.data._output import Write
     from eara_nb.models._storage import Model
     from eara_nb.study._cross_validation import CrossValidation
 
 # %% auto #0
-__all__ = ['TRAIN', 'PREDICT', 'EVALUATE', 'EXPLAIN', 'MATCH', 'EXPORT', 'INDEX', 'Command', 'count', 'comma_list', 'assignment',
-           'grouped', 'add_device', 'add_data', 'read_data', 'add_terms', 'add_glossary']
+__all__ = ['OUT_HELP', 'TRAIN', 'PREDICT', 'EVALUATE', 'EXPLAIN', 'MATCH', 'EXPORT', 'INDEX', 'Command', 'count', 'comma_list',
+           'assignment', 'grouped', 'add_device', 'add_data', 'read_data', 'add_terms', 'add_glossary']
 
 # %% ../../nbs/9_tools/05_commands.ipynb #b9e3e452
 class Command(NamedTuple):
@@ -119,9 +121,15 @@ def _caveat(args: Namespace) -> str:
     return " (invented, model-labelled data)" if args.data.startswith("sample") and _is_benchmark(args) else ""
 
 # %% ../../nbs/9_tools/05_commands.ipynb #8f3d9ae1
+OUT_HELP = ".csv, .tsv, .json, .jsonl (each perhaps .gz), .xlsx or .parquet; by default CSV on standard output"
+
+
 @contextmanager
-def _output(path: str | None, overwrite: bool) -> Iterator[TextIO]:
+def _output(path: str | None, overwrite: bool, inputs: Iterable[str | None]) -> Iterator[TextIO]:
     "A draft that becomes `path` when the block ends well. With no `path`, standard output."
+    from eara_nb.data._output import check_not_input
+
+    check_not_input(path, inputs)
     if not path:
         yield sys.stdout
         return
@@ -260,14 +268,16 @@ def _train(args: Namespace) -> None:
 TRAIN = Command("train a model on labelled pairs", _declare_train, _train)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #c8e6707e
-def _new_columns(model: Model, pairs: pd.DataFrame, details: bool, level: float | None) -> pd.DataFrame:
+def _new_columns(model: Model, pairs: pd.DataFrame, details: bool, level: float | None, flag: bool) -> pd.DataFrame:
     import pandas as pd
 
+    from eara_nb.models._doubts import UnreadableWarning, unreadable_rows
     from eara_nb.models._estimator import result_of
     from eara_nb.models._result import Classes
 
     result = result_of(model)
-    answers, probabilities, _, _ = result.predict(pairs)
+    with warnings.catch_warnings(action="ignore", category=UnreadableWarning):  # the whole file's were counted
+        answers, probabilities, _, _ = result.predict(pairs)
     added = pd.DataFrame({"prediction": answers})
     if isinstance(result.labels, Classes):
         if level is not None:
@@ -276,18 +286,17 @@ def _new_columns(model: Model, pairs: pd.DataFrame, details: bool, level: float 
             added = added.join(pd.DataFrame(probabilities, columns=result.labels.classes).add_prefix("probability_"))
     elif level is not None:
         added[["prediction_low", "prediction_high"]] = result.labels.intervals(answers, level)
-    return (added.assign(truncated=model.truncated(pairs)) if details else added).round(6)
+    added = added.assign(truncated=model.truncated(pairs)) if details else added
+    return (added.assign(unreadable=unreadable_rows(result.reader.vocabulary, pairs)) if flag else added).round(6)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #2825ef74
 def _write_scored(
     chunks: Callable[[], Iterable[tuple[pd.DataFrame, pd.DataFrame]]],
     score: Callable[[pd.DataFrame], pd.DataFrame],
-    out: TextIO,
+    write: Write,
 ) -> None:
-    "Write rows as CSV, with the columns that `score` adds. A chunk is some rows as they stand, and the same as pairs."
+    "Write rows with the columns that `score` adds. A chunk is some rows as they stand, and the same as pairs."
     from tqdm.auto import tqdm
-
-    from eara_nb.data._tables import write_csv
 
     total = 0
     for table, pairs in chunks():
@@ -295,8 +304,8 @@ def _write_scored(
             raise InputError(f"The input already has a column named {taken[0]}. Rename it, so that nothing is lost.")
         total += len(table)
     with tqdm(desc="Scoring", total=total, unit="pair", delay=5, mininterval=2) as progress:
-        for number, (table, pairs) in enumerate(chunks()):
-            write_csv(table.join(score(pairs)), out, header=number == 0)
+        for table, pairs in chunks():
+            write(table.join(score(pairs)))
             progress.update(len(table))
 
 # %% ../../nbs/9_tools/05_commands.ipynb #dae975ea
@@ -304,23 +313,30 @@ def _declare_predict(parser: ArgumentParser) -> None:
     _add_model(parser)
     add_data(parser)
     add = parser.add_argument
-    add("--out", metavar="FILE", help="by default, standard output")
+    add("--out", metavar="FILE", help=OUT_HELP)
     add("--overwrite", action="store_true", help="replace FILE if it exists")
     add("--details", action="store_true", help="add a truncated column, and each class's probability")
     add("--interval", metavar="LEVEL", type=float, nargs="?", const=0.9, help="add intervals; by default at 0.9")
 
 
 def _predict(args: Namespace) -> None:
+    from eara_nb.data._output import survives_rewriting, table_output
     from eara_nb.data._pairs import read_unlabelled
+    from eara_nb.models._doubts import warn_of_unreadable
+    from eara_nb.models._estimator import result_of
 
     benchmark = read_data(args, "test") if _is_benchmark(args) else None
     read_file = partial(read_unlabelled, args.data, args.columns, encoding=args.encoding, sheet=args.sheet)
-    with _output(args.out, args.overwrite) as out:
-        score = partial(_new_columns, _open_model(args), details=args.details, level=args.interval)
-        _write_scored(lambda: read_file() if benchmark is None else [(benchmark, benchmark)], score, out)
+    chunks = read_file if benchmark is None else partial(iter, [(benchmark, benchmark)])
+    file = eara_nb.File(args.data, args.encoding)
+    at_risk = benchmark is None and args.overwrite and not survives_rewriting(file, args.columns or ())
+    with table_output(args.out, args.overwrite, [args.model, file if at_risk else None]) as write:
+        model = _open_model(args)
+        flag = warn_of_unreadable(result_of(model).reader.vocabulary, (pairs for _, pairs in chunks())) > 0
+        _write_scored(chunks, partial(_new_columns, model, details=args.details, level=args.interval, flag=flag), write)
 
 
-PREDICT = Command("write the input's rows with a prediction column, as CSV", _declare_predict, _predict)
+PREDICT = Command("write the input's rows with a prediction column", _declare_predict, _predict)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #ae0a8d2b
 def _declare_evaluate(parser: ArgumentParser) -> None:
@@ -361,7 +377,7 @@ def _figures(report: Mapping[str, Any], caveat: str) -> Iterator[str]:
 def _evaluate(args: Namespace) -> None:
     from eara_nb.study._baselines import check_up_beside_backbone
 
-    with _output(args.report, args.overwrite) as page:
+    with _output(args.report, args.overwrite, [args.model, args.data, args.train]) as page:
         pairs, training = read_data(args, "test"), _training_pairs(args) if args.train else None
         model = _open_model(args)
         gives_scores = not hasattr(model, "classes_")
@@ -389,7 +405,7 @@ def _declare_explain(parser: ArgumentParser) -> None:
 
 
 def _explain(args: Namespace) -> None:
-    with _output(args.out, args.overwrite) as page:
+    with _output(args.out, args.overwrite, [args.model]) as page:
         explanation = _open_model(args).explain(args.sentence1, args.sentence2)
         if args.out:
             page.write(explanation.to_html())
@@ -412,7 +428,7 @@ def _declare_match(parser: ArgumentParser) -> None:
     add("--whole", action="store_true", help="do not cut rows into sentences")
     add("--candidates", metavar="N", type=count, help="pairs to score for each sentence; by default 40")
     _add_file_flags(add)
-    add("--out", metavar="FILE", help="by default, standard output")
+    add("--out", metavar="FILE", help=OUT_HELP)
     add("--overwrite", action="store_true", help="replace that file if it exists")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--clusters", action="store_true", help="write the clusters of repeats, not the pairs; needs --threshold")
@@ -421,18 +437,18 @@ def _declare_match(parser: ArgumentParser) -> None:
 # %% ../../nbs/9_tools/05_commands.ipynb #52018f4a
 def _match(args: Namespace) -> None:
     from eara_nb.data._corpora import CORPORA
-    from eara_nb.data._tables import write_csv
+    from eara_nb.data._output import table_output
 
     if args.clusters and (args.threshold is None or args.other):
         raise InputError("--clusters needs --threshold, and a single collection.")
-    with _output(args.out, args.overwrite) as out:
+    with table_output(args.out, args.overwrite, [args.model, args.file, args.other]) as write:
         names = filter(None, [args.file, args.other])
         files = [name if name in CORPORA else eara_nb.File(name, args.encoding, args.sheet) for name in names]
         options = _given(args, "top", "threshold", "group", "id", "column", "whole", "candidates")
         found = eara_nb.match(_open_model(args), *files, **options)
         table = found.to_label(args.to_label) if args.to_label else found.clusters if args.clusters else found.pairs
         assert table is not None
-        write_csv(table.round(6), out)
+        write(table.round(6))
     if found.clusters is not None:
         repeats, clusters = found.clusters["repeat"].sum(), found.clusters["cluster"].nunique()
         print(f"{repeats:,} sentences repeat an earlier one, in {clusters:,} clusters.", file=sys.stderr)

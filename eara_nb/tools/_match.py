@@ -17,6 +17,7 @@ import pandas as pd
 from ..data._corpora import read_collection
 from ..data._files import InputError, check_argument, check_switches
 from ..data._text import notice
+from ..models._doubts import unreadable_among, unreadable_rows, warn_of_unreadable
 from ..models._estimator import PairModel, result_of
 from ..models._result import Classes, FitResult
 from ..models._search import Scorer, Search, candidates_for
@@ -143,7 +144,8 @@ class Matches:
     """What `match` found. `pairs` has each sentence's matches, best first. Positions count a note's sentences from 1.
 
     Within one collection and with a threshold, `clusters` has the sentences that repeat each other, and `pairs` has
-    each sentence's `cluster`; else `clusters` is None.
+    each sentence's `cluster`; else `clusters` is None. If the backbone cannot spell some sentences, a column
+    `unreadable` marks their rows.
     """
 
     pairs: pd.DataFrame
@@ -221,4 +223,9 @@ def match(
         cut |= scorer.cut
     if cut:
         notice(f"Some pairs were cut to the model's {result.settings.max_length} tokens.")
-    return Matches(*_tables(found, group is not None, others is None and threshold is not None), scores)
+    pairs, clusters = _tables(found, group is not None, others is None and threshold is not None)
+    if warn_of_unreadable(vocabulary := result.reader.vocabulary, [pairs]):
+        pairs["unreadable"] = unreadable_rows(vocabulary, pairs)
+        if clusters is not None:
+            clusters["unreadable"] = clusters["sentence"].isin(unreadable_among(vocabulary, clusters["sentence"]))
+    return Matches(pairs, clusters, scores)
