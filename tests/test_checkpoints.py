@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
 from eara_nb.encoder._backbones import FAMILIES, load_backbone, load_masked_lm_head, locate
-from eara_nb.encoder._forward import collate, encode, encode_focus, half_type, padded_states
+from eara_nb.encoder._forward import collate, encode, encode_focus, half_type, layer_means, padded_states, sped_up
 from eara_nb.encoder._tokens import pair_row
 from eara_nb.encoder._toys import toy_checkpoint
 
@@ -25,7 +25,7 @@ def both_sides(name):
     rows = [pair_row(a, b, backbone.vocabulary.frame, 512)._replace(focus=3) for a, b in sentences]
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(FIRSTS, SECONDS, padding=True, return_tensors="pt")
     theirs = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager")
-    return backbone, rows, theirs, theirs(**inputs, output_attentions=True)
+    return backbone, rows, theirs, theirs(**inputs, output_attentions=True, output_hidden_states=True)
 
 
 def check_against_transformers(name):
@@ -40,6 +40,12 @@ def check_against_transformers(name):
     torch.testing.assert_close(encoder([batch], focus_only=True)[0], states[:, 3], **close)
     torch.testing.assert_close(padded_states(encode(encoder, rows), rows, range(3))[0][real], states[real], **close)
     torch.testing.assert_close(encode_focus(encoder, rows)[0], states[:, 3], **close)
+    layers = torch.stack(expected.hidden_states[1:], 1)
+    means = (layers * real[:, None, :, None]).sum(2) / real.sum(1)[:, None, None]
+    with torch.no_grad():
+        torch.testing.assert_close(layer_means(encoder, rows), torch.stack([layers[:, :, 3], means], 2), **close)
+        rough = layer_means(sped_up(encoder, torch.bfloat16), rows[1:], -1)
+    assert torch.cosine_similarity(rough[:, 0, 1], means[1:, -1]).min() > 0.99
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -54,14 +60,57 @@ def test_the_real_mpnet():
 
 
 @pytest.mark.parametrize("rate", [0, 1e-9], ids=["fused", "spelled out"])
-def test_mpnet_learns_its_distances_as_in_transformers(toys, rate):
-    backbone, rows, theirs, expected = both_sides(toys["mpnet"])
+@pytest.mark.parametrize(
+    ("family", "our_name", "their_name"),
+    [("mpnet", "distances", "relative_attention_bias"), ("deberta-v2", "distance_vectors", "rel_embeddings")],
+)
+def test_distances_are_learned_as_in_transformers(toys, rate, family, our_name, their_name):
+    backbone, rows, theirs, expected = both_sides(toys[family])
     encoder = backbone.encoder(dropout=rate).train()
     encode_focus(encoder, rows)[0][:, 0].sum().backward()
     expected.last_hidden_state[:, 3, 0].sum().backward()
-    gradient = theirs.encoder.relative_attention_bias.weight.grad
+    gradient = getattr(theirs.encoder, their_name).weight.grad
     assert gradient.abs().max() > 0.01
-    torch.testing.assert_close(encoder.distances.weight.grad, gradient, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(getattr(encoder, our_name).weight.grad, gradient, atol=1e-4, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_deberta_projects_its_distances_again_when_the_weights_change(toys):
+    backbone, rows, _, _ = both_sides(toys["deberta-v2"])
+    used, fresh = backbone.encoder(), backbone.encoder()
+    before = encode_focus(used, rows)[0]
+    for encoder in (used, fresh):
+        encoder.distance_vectors.weight.neg_()
+    assert torch.equal(encode_focus(used, rows)[0], encode_focus(fresh, rows)[0])
+    assert not torch.allclose(encode_focus(used, rows)[0], before, atol=1e-3)
+
+
+def check_classifier(name):
+    backbone, folder = load_backbone(name), locate(name)[0]
+    sentences = zip(backbone.vocabulary.split(FIRSTS), backbone.vocabulary.split(SECONDS), strict=True)
+    rows = [pair_row(a, b, backbone.vocabulary.frame, 512) for a, b in sentences]
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(FIRSTS, SECONDS, padding=True, return_tensors="pt")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        ours = backbone.classifier(encode_focus(backbone.encoder(shared=True), rows)[0])
+        torch.testing.assert_close(ours, theirs(**inputs).logits, atol=1e-4, rtol=0)
+    return backbone.classifier.classes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_classifier_gives_the_logits_of_transformers(toys, tmp_path, family):
+    classes = ("neutral", "contradiction", "entailment")
+    assert check_classifier(toy_checkpoint(tmp_path, family, classes=classes)) == classes
+    assert load_backbone(toys[family]).classifier is None
+
+
+@pytest.mark.slow
+def test_the_real_deberta():
+    assert check_classifier("MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli") == (
+        "entailment",
+        "neutral",
+        "contradiction",
+    )
 
 
 def trained(backbone, kind=SimilarityModel):
@@ -72,8 +121,9 @@ def trained(backbone, kind=SimilarityModel):
 
 
 @pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
-def test_mpnet_trains_saves_and_loads(toys, tmp_path, kind):
-    model, pairs = trained(toys["mpnet"], kind), list(zip(FIRSTS, SECONDS, strict=True))[1:]
+@pytest.mark.parametrize("family", ["mpnet", "deberta-v2"])
+def test_a_family_trains_saves_and_loads(toys, tmp_path, kind, family):
+    model, pairs = trained(toys[family], kind), list(zip(FIRSTS, SECONDS, strict=True))[1:]
     model.save(tmp_path / "model")
     score = "predict" if kind is SimilarityModel else "predict_proba"
     exact = getattr(model, score)(pairs)

@@ -13,7 +13,6 @@ from scipy import stats
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.encoder._backbones import FAMILIES
 from eara_nb.models._bi_encoder import features_of
 from eara_nb.models._inputs import outputs_of
 from eara_nb.tools._cli import main
@@ -25,6 +24,7 @@ CARD_PAIR = [("Pt is afebrile.", "The patient has no fever.")]
 # A high rate, so that the tuned weights are far from the checkpoint's.
 QUICK = {"epochs": 1, "max_length": 400, "learning_rate": 3e-3, "batch_size": 8}
 PLAIN = {"alignment": False, "paraphrases": False, "verbose": False}
+FAMILIES = ("bert", "roberta", "distilbert", "mpnet")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 # RoBERTa has the most traps. The other families wait for `make test-full`.
 one_family_first = pytest.mark.parametrize(

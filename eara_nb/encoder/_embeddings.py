@@ -55,7 +55,7 @@ def embed(
     verbose: bool = False,
 ) -> NDArray[np.float32]:
     "One vector per sentence, from its first 256 tokens."
-    encoder, vocabulary = backbone.encoder().to(choose_device(device)), backbone.vocabulary
+    encoder, vocabulary = backbone.encoder(shared=True).to(choose_device(device)), backbone.vocabulary
     vectors = np.empty((len(sentences), backbone.shape.width), np.float32)
     limit, step = min(256, backbone.shape.positions), 256
     # Sentences of like length share a chunk, and so pad each other least.

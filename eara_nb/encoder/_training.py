@@ -249,6 +249,7 @@ def train(
     encoder, checkpoint = cast(Encoder, network.encoder), _Checkpoint(file) if file else None
     per_epoch = math.ceil(task.examples / schedule.batch_size)
     total = schedule.epochs * per_epoch if schedule.steps is None else schedule.steps
+    assert not (encoder.shared and total), "training would change the backbone's own weights"
     layers = schedule.tuned_layers
     tuning = _training_top(encoder, layers) if layers else _training_words(encoder, task.words)
 

@@ -47,7 +47,9 @@ from ..paraphrase._glossary import Glossary
 from ..paraphrase._terms import GlossaryLike
 
 # %% ../../nbs/7_engine/12_storage.ipynb #931f8db8
-MODEL_VERSION = 1
+MODEL_VERSION = 2  # the newest. A model gets the oldest that can hold it, so that older releases open what they can
+_FIRST_FAMILIES = ("bert", "roberta", "distilbert", "mpnet")  # those of version 1
+_LATER_FIELDS = ("span",)  # of an architecture, since version 2
 _SECOND = "companion"  # the stored name of a prompt model's sentence encoder
 _CONCEPTS = "wordbook"  # and of the concept table
 
@@ -59,7 +61,14 @@ def _write_weights(
     weights = {name: weight.cpu().contiguous() for name, weight in module.state_dict().items()}
     save_file(weights, folder / f"{prefix}weights.safetensors")
     vocabulary.tokenizer.save(str(folder / f"{prefix}tokenizer.json"), pretty=False)
-    return {"architecture": asdict(shape), "frame": asdict(vocabulary.frame)}
+    sizes = {name: value for name, value in asdict(shape).items() if value or name not in _LATER_FIELDS}
+    return {"architecture": sizes, "frame": asdict(vocabulary.frame)}
+
+
+def _version_of(record: Mapping[str, Any]) -> int:
+    "The oldest format that can hold `record`."
+    later = any(name in part["architecture"] for part in (record, record[_SECOND]) if part for name in _LATER_FIELDS)
+    return 2 if later or record["about"]["backbone"]["family"] not in _FIRST_FAMILIES else 1
 
 # %% ../../nbs/7_engine/12_storage.ipynb #97b44966
 def save_result(result: FitResult, folder: PathLike) -> None:
@@ -78,7 +87,7 @@ def save_result(result: FitResult, folder: PathLike) -> None:
         for name, state in lists.items():
             if state:
                 (draft / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(state).encode(), 6, mtime=0))
-        write_record(draft / "model.json", "model", MODEL_VERSION, {**record, "files": hash_files(draft)})
+        write_record(draft / "model.json", "model", _version_of(record), {**record, "files": hash_files(draft)})
         (draft / "README.md").write_text(model_card(result), encoding="utf-8")
 
 # %% ../../nbs/7_engine/12_storage.ipynb #bb79fd8f

@@ -385,6 +385,8 @@ def export(model: PairModel, out: PathLike, pairs: pd.DataFrame, measured_on: st
     if not hasattr(model, "result_"):
         raise InputError("An untrained model has nothing to export: its encoder is the backbone itself.")
     result = model.result_  # in 32 bits, even if the model is `fast`
+    if result.provenance.family not in _CLASSES:
+        raise InputError(f"A model of the family {result.provenance.family} cannot be exported.")
     if not 1 <= fold <= len(result.networks):
         raise InputError(f"There is no network {fold}: this model has {len(result.networks)}.")
     with atomic_folder(out) as draft:
