@@ -69,7 +69,7 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "backbone": (_is_name, "a checkpoint's name or folder"),
     "head_from": (lambda v: _is_name(v) or v is False, "a checkpoint's name or folder"),
     "companion": (lambda v: _is_name(v) or is_switch(v), "True, False, or a sentence encoder's name or folder"),
-    "recipe": (lambda v: isinstance(v, str), "'default' or 'paper'"),
+    "recipe": (lambda v: isinstance(v, str), "a recipe's name, such as 'default'"),
     "template": (lambda v: isinstance(v, str), "a text with {sentence1}, {mask} and {sentence2}"),
     "label_words": (lambda v: _is_mapping(v, str), "a dict that maps each class to a word, as in {'same': 'Yes'}"),
     "alignment": (lambda v: is_switch(v) or _is_function(v, 3), "True, False or a function (attention, types, mask)"),
@@ -277,7 +277,7 @@ def start_job(
     own = model.alignment if callable(model.alignment) else None
     hook = regularizer(settings, backbone.shape, own) if model.alignment else None
     tagger = (model.tagger or default_tagger()) if model.alignment else None
-    wanted = model.recipe == "default" if model.paraphrases is None else model.paraphrases
+    wanted = model.recipe != "paper" if model.paraphrases is None else model.paraphrases
     glossary = wanted if callable(wanted) else default_glossary() if wanted else None
     provenance = Provenance(
         model._method,

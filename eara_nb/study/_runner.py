@@ -81,7 +81,7 @@ def _corpus_hash(corpus: Any) -> str:
 
 def _function_hash(function: Any) -> str:
     if isinstance(function, Glossary):
-        return value_hash(function.state())
+        return value_hash(function.state() | {"version": 1})  # its words: a new rule raises METHOD_VERSIONS
     if not hasattr(function, "resources"):
         raise InputError(
             "To be stored in a study, your own tagger or glossary needs `resources`: a dict that changes when it does."
@@ -110,6 +110,9 @@ def made_from(model: Estimator, pairs: pd.DataFrame, cache: Cache | None = None)
     if isinstance(model, Baseline):
         model.check(pairs)
         values["backbone"] = model.checkpoint()
+        if model.kind == "untrained":
+            untrained = SimilarityModel(backbone=model.checkpoint())
+            values["model"] = [made_from(untrained, pairs, cache), METHOD_VERSIONS["bi-encoder"]]
     else:
         fit = check_fit(model, pairs)
         values |= {"settings": asdict(settings_of(model)), "backbone": fit.backbone}
