@@ -13,6 +13,7 @@ from scipy import stats
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
+from eara_nb.encoder._backbones import FAMILIES
 from eara_nb.models._bi_encoder import features_of
 from eara_nb.models._inputs import outputs_of
 from eara_nb.tools._cli import main
@@ -24,7 +25,6 @@ CARD_PAIR = [("Pt is afebrile.", "The patient has no fever.")]
 # A high rate, so that the tuned weights are far from the checkpoint's.
 QUICK = {"epochs": 1, "max_length": 400, "learning_rate": 3e-3, "batch_size": 8}
 PLAIN = {"alignment": False, "paraphrases": False, "verbose": False}
-FAMILIES = ("bert", "roberta", "distilbert", "mpnet")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 # RoBERTa has the most traps. The other families wait for `make test-full`.
 one_family_first = pytest.mark.parametrize(
@@ -114,8 +114,9 @@ def test_bi_encoder_gives_its_cosine_as_a_sentence_transformer(family, toys, tmp
     assert record["difference"]["agreement"] == pytest.approx(expected, abs=1e-3) and "mean" not in record["difference"]
 
 
-@pytest.mark.parametrize(("family", "form"), [("bert", "sentence encoder"), ("distilbert", "pair classifier")])
-def test_the_papers_head_goes_along_only_where_it_is_the_stock_one(family, form, toys, tmp_path):
+@pytest.mark.parametrize("family", ["bert", "distilbert", "deberta-v2"])
+def test_the_papers_head_goes_along_only_where_it_is_a_stock_one(family, toys, tmp_path):
+    form = "sentence encoder" if family == "bert" else "pair classifier"
     record = export(cross(toys[family], head="relu"), tmp_path, SCORED, "a test")
     assert record["form"] == form and ("head=stock" in record["left_behind"][0]) == (family == "bert")
     assert family == "bert" or record["difference"]["largest"] < 1e-3

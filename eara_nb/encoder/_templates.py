@@ -8,12 +8,22 @@ __all__ = ['TokenTemplate']
 # %% ../../nbs/7_engine/06_templates.ipynb #1a237004
 from collections.abc import Sequence
 
+from tokenizers.models import Unigram
+
 from ..data._files import InputError
 from ..eara._matrix import OUTSIDE, SEPARATOR, START
 from ._tokens import Pieces, Row, Vocabulary, make_room
 from ..prompts._templates import SENTENCE_ENDS, Template, label_tokens
 
 # %% ../../nbs/7_engine/06_templates.ipynb #10e15396
+def _own_words(vocabulary: Vocabulary, text: str, after_sentence: bool) -> list[int]:
+    "The ids of one stretch of a template."
+    tokenizer, space = vocabulary.tokenizer, " " * text[:1].isspace()
+    before = "the" if after_sentence and isinstance(tokenizer.model, Unigram) and not text[:1].isalnum() else ""
+    whole, start = (tokenizer.encode(t, add_special_tokens=False).ids for t in (before + space + text.strip(), before))
+    return list(whole[len(start) :]) if text.strip() else []
+
+
 class TokenTemplate:
     "A `Template` in one vocabulary: it puts two split sentences and a mask into one row."
 
@@ -23,7 +33,7 @@ class TokenTemplate:
         self.template, self.vocabulary, self.mask = template, vocabulary, vocabulary.frame.mask
         texts, slots = template.texts, template.slots
         self.fixed = [
-            vocabulary.split([text], " " * text[:1].isspace())[0].ids if text.strip() else [] for text in texts
+            _own_words(vocabulary, text, slot != "mask") for slot, text in zip(["mask", *slots], texts, strict=True)
         ]
         first, second = (" " * texts[slots.index(slot)][-1:].isspace() for slot in ("sentence1", "sentence2"))
         self.prefixes = first, second

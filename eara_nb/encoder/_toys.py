@@ -15,6 +15,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 from ..data._files import PathLike
+from ._backbones import DEBERTA
 
 # %% ../../nbs/7_engine/04_toys.ipynb #1179eb77
 _WORDS = "yes no maybe the and of is has mg patient fever pain take daily aspirin"
@@ -48,14 +49,7 @@ def _toy_tokenizer(family: str) -> Any:
 _QUIRKS: dict[str, dict[str, Any]] = {
     "roberta": {"type_vocab_size": 1},
     "xlm-roberta": {"type_vocab_size": 1},
-    "deberta-v2": {
-        "relative_attention": True,
-        "position_biased_input": False,
-        "position_buckets": 32,
-        "pos_att_type": ["p2c", "c2p"],
-        "share_att_key": True,
-        "norm_rel_ebd": "layer_norm",
-    },
+    "deberta-v2": {**DEBERTA, "position_buckets": 32},
 }
 
 

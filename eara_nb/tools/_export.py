@@ -22,7 +22,7 @@ from torch import Tensor
 from ..data._files import InputError, PathLike, atomic_folder, write_record
 from ..data._metrics import Floats, accuracy
 from ..data._pairs import pairs_hash
-from ..encoder._backbones import FAMILIES, PARTS, load_masked_lm_head, locate, opening, skipped_positions
+from ..encoder._backbones import DEBERTA, FAMILIES, PARTS, load_masked_lm_head, locate, opening, skipped_positions
 from ..encoder._embeddings import mean_vector
 from ..encoder._forward import BUCKETS, Architecture, Encoder
 from ..encoder._tokens import Vocabulary
@@ -45,11 +45,13 @@ def _pad_id(vocabulary: Vocabulary) -> int:
 def _their_weights(encoder: Encoder, family: str, pad: int) -> dict[str, Tensor]:
     "`encoder`'s weights under the names of transformers' base model."
     ours, names = {name: weight.cpu() for name, weight in encoder.state_dict().items()}, FAMILIES[family]
-    unused = torch.zeros(skipped_positions(family, pad), encoder.shape.width)
-    theirs = {
-        "embeddings.word_embeddings.weight": ours["words.weight"],
-        "embeddings.position_embeddings.weight": torch.cat([unused, ours["positions.weight"]]),
-    }
+    theirs = {"embeddings.word_embeddings.weight": ours["words.weight"]}
+    if encoder.shape.span:
+        theirs["encoder.rel_embeddings.weight"] = ours["distance_vectors.weight"]
+        theirs |= {f"encoder.LayerNorm.{kind}": ours[f"distance_vectors.norm.{kind}"] for kind in ("weight", "bias")}
+    else:
+        unused = torch.zeros(skipped_positions(family, pad), encoder.shape.width)
+        theirs["embeddings.position_embeddings.weight"] = torch.cat([unused, ours["positions.weight"]])
     if encoder.segments is not None:
         theirs["embeddings.token_type_embeddings.weight"] = ours["segments.weight"]
     if encoder.distances is not None:
@@ -75,6 +77,7 @@ _FIELDS = {  # ours: (BERT's, DistilBERT's)
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),
 }
 _CLASSES = {"bert": "Bert", "roberta": "Roberta", "distilbert": "DistilBert", "mpnet": "MPNet"}
+_CLASSES |= {"xlm-roberta": "XLMRoberta", "deberta-v2": "DebertaV2"}
 
 
 def _their_config(shape: Architecture, family: str, pad: int, task: str) -> dict[str, Any]:
@@ -86,6 +89,8 @@ def _their_config(shape: Architecture, family: str, pad: int, task: str) -> dict
         config["layer_norm_eps"] = shape.epsilon
     if shape.segments:
         config["type_vocab_size"] = shape.segments
+    if shape.span:
+        config |= {**DEBERTA, "position_buckets": shape.span, "pooler_hidden_size": shape.width}
     return config | ({"relative_attention_num_buckets": BUCKETS} if shape.relative else {})
 
 # %% ../../nbs/9_tools/04_export.ipynb #d37eb953
@@ -130,8 +135,9 @@ def _form_of(result: FitResult) -> _Form:
     network = result.networks[0]
     if isinstance(network, Cloze):
         return "pair classifier" if network.classifier else "masked LM"
-    # DistilBERT's stock head has a ReLU, so there the paper's head is the stock one.
-    stock = isinstance(network, CrossEncoder) and (network.stock or result.provenance.family == "distilbert")
+    # DistilBERT's stock head has a ReLU, and DeBERTa's may, so there the paper's head is a stock one.
+    relu = result.provenance.family in ("distilbert", "deberta-v2")
+    stock = isinstance(network, CrossEncoder) and (network.stock or relu)
     return "pair classifier" if stock else "sentence encoder"
 
 
@@ -139,27 +145,22 @@ def _named(name: str, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
     return {f"{name}.weight": weight, f"{name}.bias": bias}
 
 # %% ../../nbs/9_tools/04_export.ipynb #223f399f
-_HEADS = {
-    "bert": ("bert.pooler.dense", "classifier"),
-    "roberta": ("classifier.dense", "classifier.out_proj"),
-    "mpnet": ("classifier.dense", "classifier.out_proj"),
-    "distilbert": ("pre_classifier", "classifier"),
-}
-
-
 def _classifier(result: FitResult, network: Cloze | CrossEncoder) -> _Top:
     if isinstance(network, Cloze):
         assert result.prompt
         last, slope, shift = network.labels, result.prompt.weights[0], result.prompt.bias
         names = result.labels.classes if isinstance(result.labels, Classes) else ("low", "high")
+        activation = "tanh"
     else:
         last, (slope, shift), names = network.score, result.line, ("score",)
-    dense, out = _HEADS[result.provenance.family]
+        activation = "tanh" if network.stock else "relu"
+    dense, _, out = FAMILIES[result.provenance.family].classifier
     weights = _named(dense, network.dense.weight, network.dense.bias)
     weights |= _named(out, slope * last.weight, slope * last.bias + network.tensor(shift))
     return weights, {
         "id2label": {i: str(name) for i, name in enumerate(names)},
         "label2id": {str(name): i for i, name in enumerate(names)},
+        **({"pooler_hidden_act": activation} if result.provenance.family == "deberta-v2" else {}),
         "problem_type": "single_label_classification" if result.prompt else "regression",
         "sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"},
     }
@@ -204,15 +205,21 @@ def _write_form(folder: Path, result: FitResult, network: Network) -> None:
     "Write one of `result`'s networks into the empty `folder`."
     form, family, vocabulary = _form_of(result), result.provenance.family, result.reader.vocabulary
     shape, pad = network.encoder.shape, _pad_id(vocabulary)
+    base = {"xlm-roberta": "roberta", "deberta-v2": "deberta"}.get(family, family) + "."
     if form == "sentence encoder":
-        top = {} if family == "distilbert" else _named("pooler.dense", torch.eye(shape.width), torch.zeros(shape.width))
-        task, prefix, more = "Model", "", dict[str, Any]()
+        pooler = _named("pooler.dense", torch.eye(shape.width), torch.zeros(shape.width))
+        task, prefix, top, more = (
+            "Model",
+            "",
+            {} if family in ("distilbert", "deberta-v2") else pooler,
+            dict[str, Any](),
+        )
         _write_pooling(folder, network)
     elif isinstance(network, Cloze) and form == "masked LM":
-        task, prefix, (top, more) = "ForMaskedLM", f"{family}.", _masked_lm(result, network)
+        task, prefix, (top, more) = "ForMaskedLM", base, _masked_lm(result, network)
     else:
         assert isinstance(network, Cloze | CrossEncoder)
-        task, prefix, (top, more) = "ForSequenceClassification", f"{family}.", _classifier(result, network)
+        task, prefix, (top, more) = "ForSequenceClassification", base, _classifier(result, network)
     weights = {prefix + name: weight for name, weight in _their_weights(network.encoder, family, pad).items()}
     _write_network(folder, weights | top, _their_config(shape, family, pad, task) | more)
     _write_tokenizer(folder, vocabulary, network.max_length, typed_mask=form == "masked LM")
