@@ -28,12 +28,14 @@ from ._text import File, as_file, file_kind, is_stdin, json_values, notice, open
 
 # %% ../../nbs/5_data/08_corpora.ipynb #70b822d9
 _TEXT_NAMES = {"text", "note", "notes", "notetext", "sectiontext", "abstract", "sentence", "report", "body", "content"}
+_Column = str | tuple[str, ...] | None  # a column, or names to prefer if the table has one
 
 
-def _text_column(names: Sequence[str], column: str | None, source: object) -> str:
-    if column is not None:
+def _text_column(names: Sequence[str], column: _Column, source: object) -> str:
+    if isinstance(column, str):
         return find_column(names, column, source)
-    found = [name for name in names if name_key(name) == "text"]
+    found = [name for name in names if name_key(name) in (column or ())]
+    found = found or [name for name in names if name_key(name) == "text"]
     found = found or [name for name in names if name_key(name) in _TEXT_NAMES or len(names) == 1]
     if len(found) != 1:
         raise InputError(
@@ -59,14 +61,14 @@ class _Note(NamedTuple):
 
 
 def _row_note(number: int, text: str, cells: Mapping[str, str]) -> _Note:
-    "A row's note. Sets of claims and abstracts give their text as a JSON list of sentences, which is kept as it is cut."
+    "A row's note. Sets of abstracts give their text as a JSON list of sentences, which is kept as it is cut."
     with suppress(ValueError, RecursionError):
         if text.startswith("[") and all(isinstance(part, str) for part in json.loads(text)):
             return _Note(number, json.loads(text), cells, is_cut=True)
     return _Note(number, [text], cells)
 
 
-def _table_notes(table: Table, column: str | None, only: Only, source: object) -> Iterator[_Note]:
+def _table_notes(table: Table, column: _Column, only: Only, source: object) -> Iterator[_Note]:
     "Each row that has one of the values that `only` gives for each of its columns."
     position, wanted, errors, empty = table.names.index(_text_column(table.names, column, source)), {}, 0, 0
     for name, values in only.items():
@@ -120,8 +122,8 @@ def _text_files(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _file_notes(file: File, column: str | None, only: Only) -> Iterator[_Note]:
-    is_plain = column is None and not only and file.sheet is None
+def _file_notes(file: File, column: _Column, only: Only) -> Iterator[_Note]:
+    is_plain = not isinstance(column, str) and not only and file.sheet is None
     if not is_stdin(file) and Path(file).is_dir():
         for path in _text_files(Path(file)):
             name = path.relative_to(file)
@@ -133,8 +135,9 @@ def _file_notes(file: File, column: str | None, only: Only) -> Iterator[_Note]:
     elif is_plain and table_format(file) == "json" and (abstracts := _abstracts(file)):
         yield from _listed_notes(abstracts)
     else:
-        known = [column] if column and not column.isdecimal() else []
-        table = stream_table(file, header=True if known else None, known=known or _TEXT_NAMES)
+        named = [column] if isinstance(column, str) and not column.isdecimal() else []
+        usual = _TEXT_NAMES.union(column if isinstance(column, tuple) else ())
+        table = stream_table(file, header=True if named else None, known=named or usual)
         yield from _table_notes(table, column, only, file)
 
 # %% ../../nbs/5_data/08_corpora.ipynb #ad45fcfe
@@ -172,7 +175,7 @@ def _as_text(cell: Any) -> str:
     return "" if pd.isna(cell) is True else str(cell)
 
 
-def _memory_notes(source: Any, column: str | None, only: Only) -> Iterator[_Note]:
+def _memory_notes(source: Any, column: _Column, only: Only) -> Iterator[_Note]:
     rows: Iterable[Iterable[Any]]
     if isinstance(source, pd.DataFrame):  # iterating over one would give its column names
         names, rows = list(map(str, source.columns)), source.itertuples(index=False, name=None)
@@ -187,7 +190,7 @@ def _memory_notes(source: Any, column: str | None, only: Only) -> Iterator[_Note
     return _table_notes(Table(names, enumerate(cells)), column, only, "The corpus")
 
 
-def _read_notes(source: Any, column: str | None, only: Only | None) -> tuple[str, Iterator[_Note]]:
+def _read_notes(source: Any, column: _Column, only: Only | None) -> tuple[str, Iterator[_Note]]:
     "A name for `source`, and its notes. Each note's lines must be read before the next note is asked for."
     if not isinstance(source, str | os.PathLike):
         return "The corpus", _memory_notes(source, column, only or {})
@@ -278,7 +281,7 @@ def _rows(
 
 # %% ../../nbs/5_data/08_corpora.ipynb #9063c47c
 def read_collection(
-    source: Any, column: str | None = None, id: str | None = None, group: str | None = None, whole: bool = False
+    source: Any, column: _Column = None, id: str | None = None, group: str | None = None, whole: bool = False
 ) -> pd.DataFrame:
     "Every sentence of `source`, which is as for `read_corpus`: its `group`, its note's `id`, its `position` there."
     if any(name and name.isdecimal() for name in (id, group)):
