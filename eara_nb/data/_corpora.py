@@ -7,13 +7,14 @@ __all__ = ['Only', 'CORPORA', 'read_corpus', 'read_collection']
 
 # %% ../../nbs/5_data/08_corpora.ipynb #1be76494
 import hashlib
+import io
 import json
 import os
 import re
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +23,28 @@ import pandas as pd
 from ._datasets import fetch
 from ._delimited import name_key
 from ._files import InputError, PathLike, bundled
+from ._markup import fhir_table, markup_kind, plain_text
 from ._sentences import split_lines
-from ._tables import Table, describe_columns, find_column, stream_table, table_format
-from ._text import File, as_file, file_kind, is_stdin, json_values, notice, open_text
+from eara_nb.data._tables import (
+    Table,
+    describe_columns,
+    doubtful_first_row,
+    find_column,
+    notice_no_header,
+    stream_table,
+    table_format,
+)
+from eara_nb.data._text import (
+    LONGEST_LINE,
+    File,
+    as_file,
+    file_kind,
+    first_bytes,
+    is_stdin,
+    json_values,
+    notice,
+    open_text,
+)
 
 # %% ../../nbs/5_data/08_corpora.ipynb #70b822d9
 _TEXT_NAMES = {"text", "note", "notes", "notetext", "sectiontext", "abstract", "sentence", "report", "body", "content"}
@@ -55,17 +75,20 @@ class _Note(NamedTuple):
     lines: Iterable[str]
     cells: Mapping[str, str]
     is_cut: bool = False  # each of `lines` is a sentence already
+    basic: bool = False  # as for `split_lines`
 
     def sentences(self) -> Iterator[str]:
-        return (" ".join(split_lines([line])) for line in self.lines) if self.is_cut else split_lines(self.lines)
+        if self.is_cut:
+            return (" ".join(split_lines([line], basic=True)) for line in self.lines)
+        return split_lines(self.lines, self.basic)
 
 
-def _row_note(number: int, text: str, cells: Mapping[str, str]) -> _Note:
+def _row_note(number: int, text: str, cells: Mapping[str, str], source: object) -> _Note:
     "A row's note. Sets of abstracts give their text as a JSON list of sentences, which is kept as it is cut."
     with suppress(ValueError, RecursionError):
         if text.startswith("[") and all(isinstance(part, str) for part in json.loads(text)):
             return _Note(number, json.loads(text), cells, is_cut=True)
-    return _Note(number, [text], cells)
+    return _Note(number, [plain_text(text, source, f", row {number}")], cells)
 
 
 def _table_notes(table: Table, column: _Column, only: Only, source: object) -> Iterator[_Note]:
@@ -80,21 +103,36 @@ def _table_notes(table: Table, column: _Column, only: Only, source: object) -> I
             if any(cells[i] in ("1", "1.0") for i in flags):
                 errors += 1
             else:
-                empty += not cells[position].strip()
                 others = dict(zip(table.names, cells, strict=True))
-                yield _row_note(number, others.pop(table.names[position]), others)
+                note = _row_note(number, others.pop(table.names[position]), others, source)
+                empty += not "".join(note.lines).strip()
+                yield note
     for count, cause in [(errors, "that ISERROR marks as errors"), (empty, "with no text")]:
         if count:
             notice(f"{source}: {count:,} row(s) {cause} were left out.")
 
 # %% ../../nbs/5_data/08_corpora.ipynb #b094eb3e
+_NOTE_KINDS = (".txt", ".html", ".htm", ".xhtml", ".rtf")
+
+
 def _is_running_text(file: File) -> bool:
-    if file_kind(file) not in (".txt", ".text", ".md", "") or table_format(file) != "text":
+    if file_kind(file) not in (*_NOTE_KINDS, ".text", ".md", "") or table_format(file) != "text":
         return False
     with open_text(file) as text:
         cells = re.split(r"[\t,;|]", next(filter(str.strip, text), "")[:10_000])
     has_text = not _TEXT_NAMES.isdisjoint(map(name_key, cells))
     return not (len(cells) > 1 and has_text and all(re.fullmatch(r'"?\w+( \w+)?"?\s*', cell) for cell in cells if cell))
+
+
+def _seen_lines(file: File, text: Iterator[str], folder: File | None) -> Iterable[str]:
+    "A file's lines as they come, or, if its start shows markup, the text that is in it."
+    top = list(islice(text, 100))
+    if file_kind(file) not in _NOTE_KINDS[1:] and not markup_kind("".join(top)):
+        return chain(top, text)
+    whole = io.StringIO()
+    if any(whole.write(line) and whole.tell() > LONGEST_LINE for line in chain(top, text)):
+        raise InputError(f"{file} is markup of over {LONGEST_LINE:,} characters. Give each note a file or a row.")
+    return plain_text(whole.getvalue(), folder or file, f", {Path(file).name}" if folder else "").splitlines()
 
 
 def _abstracts(file: File) -> list[Any]:
@@ -106,39 +144,54 @@ def _abstracts(file: File) -> list[Any]:
         return []
 
 
-def _listed_notes(notes: Iterable[object]) -> Iterator[_Note]:
+def _listed_notes(notes: Iterable[object], is_pubmedqa: bool = False) -> Iterator[_Note]:
     for number, note in enumerate(notes, 1):
         if not isinstance(note, str):
             raise InputError(f"Note {number} of the corpus is missing, or is not text.")
-        yield _Note(number, [note], {})
+        text = note if is_pubmedqa else plain_text(note, "The corpus", f", note {number}")
+        yield _Note(number, [text], {}, basic=is_pubmedqa)  # the stored results rest on PubMedQA's cuts
 
 # %% ../../nbs/5_data/08_corpora.ipynb #0289393f
+def _has_fhir_notes(path: Path) -> bool:
+    is_json = file_kind(path) in (".json", ".ndjson")
+    return is_json and bool(re.search(rb'"resourceType"\s*:\s*"DocumentReference"', first_bytes(path)))
+
+
 def _text_files(folder: Path) -> Iterator[Path]:
-    "The text files in and below `folder`, in name order."
+    "The files of text, markup or FHIR notes in and below `folder`, in name order."
     for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
         if path.is_dir() and not path.is_symlink():
             yield from _text_files(path)
-        elif file_kind(path) == ".txt" and path.is_file():
+        elif path.is_file() and (file_kind(path) in _NOTE_KINDS or _has_fhir_notes(path)):
             yield path
 
 
-def _file_notes(file: File, column: _Column, only: Only) -> Iterator[_Note]:
+def _file_notes(file: File, column: _Column, only: Only, folder: File | None = None) -> Iterator[_Note]:
     is_plain = not isinstance(column, str) and not only and file.sheet is None
     if not is_stdin(file) and Path(file).is_dir():
         for path in _text_files(Path(file)):
             name = path.relative_to(file)
-            for note in _file_notes(File(path, file.encoding), column, only):
+            for note in _file_notes(File(path, file.encoding), column, only, file):
                 yield note._replace(place=name.as_posix(), cells={"folder": name.parent.as_posix(), **note.cells})
     elif is_plain and _is_running_text(file):
         with open_text(file) as text:
-            yield _Note(Path(file).name, text, {})
+            yield _Note(Path(file).name, _seen_lines(file, text, folder), {})
     elif is_plain and table_format(file) == "json" and (abstracts := _abstracts(file)):
-        yield from _listed_notes(abstracts)
+        yield from _listed_notes(abstracts, is_pubmedqa=True)
     else:
-        named = [column] if isinstance(column, str) and not column.isdecimal() else []
-        usual = _TEXT_NAMES.union(column if isinstance(column, tuple) else ())
-        table = stream_table(file, header=True if named else None, known=named or usual)
-        yield from _table_notes(table, column, only, file)
+        yield from _table_notes(_notes_table(file, column), column, only, file)
+
+
+def _notes_table(file: File, column: _Column) -> Table:
+    if table_format(file) == "json" and (table := fhir_table(file)):
+        return table
+    if isinstance(column, str) and not column.isdecimal():
+        return stream_table(file, True, [column])
+    usual = _TEXT_NAMES.union(column if isinstance(column, tuple) else ())
+    if (first := doubtful_first_row(file, usual)) and (isinstance(column, str) or len(first) == 1):
+        notice_no_header(file)
+        return stream_table(file, False, usual)
+    return stream_table(file, known=usual)
 
 # %% ../../nbs/5_data/08_corpora.ipynb #ad45fcfe
 _OPEN_CORPORA = {
@@ -232,9 +285,9 @@ def read_corpus(
 ) -> Iterator[str]:
     """Stream the distinct sentences of a corpus, in order.
 
-    `source` is a text file, a folder of `.txt` files, a table, PubMedQA's JSON, a list of notes, or a name in
-    `CORPORA`. `column` picks a table's text column, and `only` its rows, as in `{"CATEGORY": ["Nursing"]}`. A missing
-    or empty corpus raises `InputError` at once.
+    `source` is a file of text, HTML, RTF or FHIR notes, a folder of those, a table, PubMedQA's JSON, a list of notes,
+    or a name in `CORPORA`. `column` picks a table's text column, and `only` its rows, as in
+    `{"CATEGORY": ["Nursing"]}`. A missing or empty corpus raises `InputError` at once.
     """
     name, notes = _read_notes(source, column, only)
     sentences = _distinct(sentence for note in notes for sentence in note.sentences())

@@ -115,7 +115,7 @@ def _is_read(path: Path, source: PathLike) -> bool:
     "Whether reading `source` reads the file `path`."
     with suppress(OSError, ValueError, AttributeError):  # a name that is no file, or no real standard input
         found = os.fstat(sys.stdin.fileno()) if is_stdin(source) else Path(source).stat()
-        is_result = file_kind(path) in (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".ndjson")
+        is_result = file_kind(path) in (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
         places = [path] if is_result else [path, *path.resolve().parents]
         return any(os.path.samestat(found, place.stat()) for place in places)
     return False

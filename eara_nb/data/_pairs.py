@@ -13,6 +13,7 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ._delimited import NUMBER, name_key, usual_names
+from ._delimited import NUMBER, name_key, name_words, usual_names
 from ._files import InputError, PathLike, value_hash
-from ._tables import describe_columns, find_column, stream_table, table_chunks
+from ._labelling import label_studio_label, unwrapped
+from ._markup import markup_kind
+from eara_nb.data._tables import (
+    describe_columns,
+    doubtful_first_row,
+    find_column,
+    notice_no_header,
+    stream_table,
+    table_chunks,
+)
 from ._text import LONGEST_SENTENCE, File, as_file, notice, open_text
 
 # %% ../../nbs/5_data/05_pairs.ipynb #8e2c84a1
@@ -33,7 +43,7 @@ _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # an East Asian k
 
 def _label_texts(values: Iterable[Any]) -> list[str]:
     "Labels as trimmed text, with decimal commas turned into points where that is certain."
-    numbers = (int(value) if isinstance(value, bool | np.bool_) else value for value in values)
+    numbers = (int(value) if isinstance(value, bool | np.bool_) else value for value in map(unwrapped, values))
     texts = [
         "" if value is None else unicodedata.normalize("NFC", str(value)).translate(_NARROW).strip()
         for value in numbers
@@ -134,6 +144,7 @@ _SENTENCE_NAMES = [
     ("1string", "2string"),  # GLUE's MRPC
 ]
 _NAME_THEM = "Head them sentence1, sentence2 and label in the first row, or choose them with `columns`"
+_CHOOSE = "Give `columns`: the two sentences, then each column to average, by name or by number."
 
 
 def _sentence_columns(names: Sequence[str], source: object) -> list[str]:
@@ -147,29 +158,80 @@ def _sentence_columns(names: Sequence[str], source: object) -> list[str]:
     )
 
 # %% ../../nbs/5_data/05_pairs.ipynb #3628eb57
+_ROLE = r"(rater|annotator|judge|expert|reviewer|coder|grader|scorer|score|rating)"
+_NOT_A_RATER = re.compile(
+    r"ids?|n|no|num|number|count|mean|avg|average|median|sd|std|stdev|se|var|variance|min|max|range|sum|total|diff|name"
+    r"|time|date|seconds|age|years|experience|agreement|kappa|confidence|comments?|notes?|weight|code|type|role"
+)
+
+
+def _rater_pattern(name: str) -> str | None:
+    "A rater's column name with `#` for the rater; `?` for a name that may be one; None for any other."
+    words = name_words(name)
+    if len(words) == 1 and (glued := re.fullmatch(rf"(?i){_ROLE}([a-qt-z]|[a-z]{{2,3}})", words[0])):
+        return (
+            None
+            if re.fullmatch(r"(?i)rs|id|no|num", glued[2])
+            else f"{glued[1].lower()} #"
+            if len(glued[2]) == 1
+            else "?"
+        )
+    roles = [word.lower() for word in words if re.fullmatch(_ROLE, word.lower())]
+    tags = [word for word in words if word.lower() not in roles]
+    if not roles or not tags:
+        return None
+    if about := [tag for tag in tags if _NOT_A_RATER.fullmatch(tag.lower())]:
+        could_be_initials = tags == about[:1] and tags[0] in ("SD", "SE", "N") and roles[0] not in ("score", "rating")
+        return "?" if could_be_initials else None
+    is_person = roles[0] not in ("score", "rating") or re.fullmatch(r"\d+|[A-Za-z]|[A-Z]{2}", tags[0])
+    return " ".join([*roles, "#"]) if is_person and (len(tags) == 1 or roles[0] not in ("score", "rating")) else "?"
+
+
+def _are_numbers(cells: "pd.Series[Any]") -> bool:
+    scores = _rater_scores(cells)
+    return sum(score is not None and not math.isnan(score) for score in scores) > scores.count(None)
+
+
+def _rater_columns(table: pd.DataFrame, source: object) -> list[str]:
+    patterns = {name: pattern for name in table.columns if (pattern := _rater_pattern(name))}
+    numeric = {pattern for name, pattern in patterns.items() if _are_numbers(table[name])}
+    raters = [name for name, pattern in patterns.items() if pattern in numeric]
+    if len(raters) < 2 or numeric == {"?"}:
+        return []
+    if len(numeric) > 1:
+        raise InputError(f"{source}: which of {describe_columns(raters)} are the raters' scores? {_CHOOSE}")
+    return raters
+
+# %% ../../nbs/5_data/05_pairs.ipynb #3bb50a1d
 _LABEL_NAMES = [  # the first of these that fits any column is the one that counts
     re.compile("label"),
     re.compile("labels|score|gold(label|score)?|similarity(score)?"),
     re.compile("(mean|average)(score|rating)|rating|relatedness(score)?|isduplicate"),
+    re.compile("scores|ratings|entailment(label|judge?ment)?"),
 ]
-_RATER = re.compile(r"(rater|annotator|judge|expert|reviewer|score|rating)([a-z]|\d+)(score)?")
 
 
 def _label_columns(table: pd.DataFrame, source: object) -> list[str]:
     "The label's column, or the raters' columns, or none."
-    for usual in _LABEL_NAMES:
+    has_probabilities = "contradiction" in map(name_key, table.columns)  # then `entailment` is one of them
+    for usual in _LABEL_NAMES[: 3 if has_probabilities else None]:
         if len(found := [name for name in table.columns if usual.fullmatch(name_key(name))]) > 1:
             raise InputError(
                 f"{source} has several columns that could be the label: {describe_columns(found)}. "
                 "Rename the right one to label, or choose it with `columns`."
             )
-        if found:
+        if found and (usual is not _LABEL_NAMES[-1] or not _rater_columns(table, source)):
             return found
-    raters = [name for name in table.columns if _RATER.fullmatch(name_key(name))]
-    if len(raters) < 2 or any(2 * _rater_scores(table[name]).count(None) > len(table) for name in raters):
-        return []
-    notice(f"{source}: the label is the mean of {describe_columns(raters)}. For another, choose it with `columns`.")
-    return raters
+    if raters := _rater_columns(table, source):
+        notice(f"{source}: the label is the mean of {describe_columns(raters)}. For another, choose it with `columns`.")
+    return raters or label_studio_label(table, source)
+
+
+def _check_not_merged(table: pd.DataFrame, labels: list[str], source: object) -> None:
+    for number, (name, beside) in enumerate(pairwise(table.columns), 2):
+        has_no_name = beside in (str(number), f"Unnamed: {number - 1}", f"{name}.1")  # the last two are pandas's
+        if name in labels and has_no_name and _are_numbers(table[name]) and _are_numbers(table[beside]):
+            raise InputError(f"{source}: column {number} has scores but no name, as under a merged header. {_CHOOSE}")
 
 # %% ../../nbs/5_data/05_pairs.ipynb #56a73275
 def _is_prose(cells: "pd.Series[str]") -> bool:
@@ -214,6 +276,7 @@ def _choose_columns(table: pd.DataFrame, source: object, columns: Sequence[str] 
         if (rest, chosen) == (["3"], ["1", "2"]) or (rest[:1], chosen[0]) == (["Quality"], "#1 String"):
             return [*chosen, rest[0]]
         chosen += _label_columns(table[rest], source)
+        _check_not_merged(table, chosen[2:], source)
     return chosen
 
 # %% ../../nbs/5_data/05_pairs.ipynb #8ee9839f
@@ -356,14 +419,19 @@ def as_pairs(X: Any, y: Any = None, *, labelled: bool) -> pd.DataFrame:
     return pairs
 
 # %% ../../nbs/5_data/05_pairs.ipynb #bde19dbd
+_CLASSES = ("yes", "no", "true", "false", "entailment", "neutral", "contradiction", "supports", "refutes", "same")
+
+
 def _has_header(file: File, columns: Sequence[str] | None) -> bool | None:
-    "Columns given by name mean that the file has a header; by number, that only a usual one counts."
-    if columns is None:
-        return None
-    if not all(str(name).isdecimal() for name in columns):
+    "Columns given by name mean that the file has a header. Else a first row that could be one is not kept in silence."
+    if columns is not None and not all(str(name).isdecimal() for name in columns):
         return True
-    names = stream_table(file).names
-    return None if usual_names(names) or all(name.isdecimal() for name in names) else False
+    if not (first := doubtful_first_row(file)):
+        return None
+    if columns is None and (len(first) != 2 or not stream_table(file).names[0].isdecimal()):
+        return None if len(first) < 2 or name_key(first[-1]) in _CLASSES else True  # which leads to a request for names
+    notice_no_header(file)
+    return False
 
 
 def _read(
@@ -378,6 +446,8 @@ def _read(
         for name in SENTENCES if table.index.name == "line" else []:
             for position in np.flatnonzero(pairs[name].str.contains(r"[,;\t][0-9.]+\r?\n"))[:1]:
                 notice(f"{where(pairs, position)}: {name} seems to hold other rows. Look for a stray quote.")
+        if any(markup_kind(sentence, entities=False) for sentence in pairs[SENTENCES].to_numpy().ravel()):
+            notice(f"{file}: some sentences hold HTML or RTF, which is scored as if it were words. Remove it first.")
         yield table.reset_index(drop=True), pairs
 
 # %% ../../nbs/5_data/05_pairs.ipynb #9e4a5c35

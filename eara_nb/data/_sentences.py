@@ -68,18 +68,33 @@ def _had_no_room(before: str, line: str, width: int | None) -> bool:
     word = line.partition(" ")[0]
     return len(before) + 1 + len(word) + 8 * (before + word).count("___") + 8 * word.startswith("[**") > width
 
+# %% ../../nbs/5_data/07_sentences.ipynb #0fdcdd08
+_SIGNED = re.compile(r"(^|[,;:] ?)\+[A-Za-z]|[,;] [-–][A-Za-z]")
+_DASH = re.compile(r"\s*[-–—]{1,3}(?=[^\W\d_]|[(\"“]|\d+-[a-z])(?!(?i:ve)\b)")
+_OTHER_BULLET = re.compile(r"\s*(\*{1,3}(?=\w[^*]*$)|[‣○■□➢►▸→\uf0b7\uf0a7]|o\t|— |\d{1,2}[.)](?=[A-Z][a-z]))")
+
+
+def _with_bullets(page: list[str]) -> Iterator[str]:
+    "The lines, with each bullet that `_MARKER` would miss redrawn as one that it knows."
+    has_signs = any(_SIGNED.search(line.strip()) for line in page)
+    dashes = [None if has_signs else _DASH.match(line) for line in page]
+    for i, line in enumerate(page):
+        in_list = any(dashes[max(0, i - 1) : i + 2]) and re.match(r"\s*[-–—](?=[1-9])", line)
+        bullet = dashes[i] or in_list or _OTHER_BULLET.match(line)
+        yield "•".ljust(bullet.end()) + line[bullet.end() :] if bullet else line
+
 # %% ../../nbs/5_data/07_sentences.ipynb #e9b65d01
-def _with_widths(lines: Iterable[str]) -> Iterator[tuple[str, int | None]]:
+def _with_widths(lines: Iterable[str], basic: bool) -> Iterator[tuple[str, int | None]]:
     stream = (part.rstrip() for line in lines for part in line.splitlines() or [""])
     while page := list(islice(stream, 200)):
-        yield from zip(page, repeat(_wrap_width(page)))
+        yield from zip(page if basic else _with_bullets(page), repeat(_wrap_width(page)))
 
 
-def _unwrapped(lines: Iterable[str]) -> Iterator[str]:
+def _unwrapped(lines: Iterable[str], basic: bool) -> Iterator[str]:
     "Join wrapped lines, drop list markers, and make all white space single spaces."
     parts: list[str] = []
     before, size = "", 0
-    for raw, width in _with_widths(lines):
+    for raw, width in _with_widths(lines, basic):
         line = " ".join(raw.split())
         in_mark = "[**" in before.rpartition("**]")[2] and "**]" in line
         joins = (
@@ -122,25 +137,82 @@ def _ends_sentence(before: str, stop: str, after: str) -> bool:
         return False
     return not _SHORTENED.fullmatch(word) or bool(re.match(r"""["“]?[A-Z]|\d{1,2}\. [A-Z]""", after))
 
+# %% ../../nbs/5_data/07_sentences.ipynb #40803dd6
+_SPECIES = re.compile(
+    r"(c\. ?(diff|difficile|albicans|glabrata|auris|trachomatis|jejuni|perfringens|elegans)|e\. ?(coli|faec\w+|cloacae)"
+    r"|s\. ?(aureus|epi|epidermidis|pneumo\w*|pyogenes|viridans|typhi)|h\. ?(pylori|flu|influenzae)|k\. ?pneumo\w*"
+    r"|p\. ?(aeruginosa|mirabilis|jirovecii|falciparum|acnes)|m\. ?(tuberculosis|avium|catarrhalis|pneumoniae)"
+    r"|n\. ?(gonorrh\w+|meningitidis)|b\. ?(fragilis|cereus|pertussis)|a\. ?(baumannii|fumigatus|fib|flutter)"
+    r"|v\. ?(fib|tach)|(staph|strep)\. ?(aureus|epi|epidermidis|pneumo\w*|pyogenes|viridans))\b",
+    re.IGNORECASE,
+)
+_LETTERED = re.compile(r"\b(hepatitis|vitamins?|cyclin|influenza|cytochrome|troponin|h?a?emophilia)$", re.IGNORECASE)
+_CLIPPED = re.compile(
+    r"pv|ssp|str|bv|sev|mod|prev|poss|prob|susp|neg|pos|[lr]t|ant|inf|sup|lat|prox|dist|ext|bil|occ|freq|appt|amt|avg"
+    r"|esp|excl|gen|int|med|surg|ortho|neuro|psych|cardiol|vasc|onc|peds?|gyn|emerg|hosp|univ|fx|sx|inj|soln?|diam|conc",
+    re.IGNORECASE,
+)
+_OPENS_NAME = re.compile(r"cv|var|sev|Gen|GEN|Int|Univ|Natl|Mt|Ft|Sgt|Capt|Rev|MRS|PROF|APPROX|E\.G|I\.E")
+_DEPARTMENT = re.compile(r"(surg|surgery|med|medicine|onc|oncology|dept|hosp|clinic|ctr)\b(?!:)", re.IGNORECASE)
+
+
+def _second_look(before: str, after: str, in_capitals: bool) -> bool | None:
+    "Whether a plain stop ends a sentence, if the word `after` it can tell. `in_capitals`: the sentence began with one."
+    earlier, _, word = before.rpartition(" ")
+    word = re.split(r"[(\[\"'“/]", word)[-1]
+    if _SPECIES.match(f"{word}. {after}") or _OPENS_NAME.fullmatch(word):
+        return False
+    if len(word) == 1 and word.isupper() and not before.endswith("/" + word):
+        if re.search(r"\b(by|per)$", earlier) and re.match(r"[A-Z][a-z]+[.,]|[A-Z]\.", after):
+            return False
+        return True if _LETTERED.search(earlier) or re.match(r"[a-z]*[\d]|[a-z]+[A-Z]", after) else None
+    if _CLIPPED.fullmatch(word) and (after[0].islower() or _DEPARTMENT.match(after) or re.match(r"\d+\.?\d", after)):
+        return False
+    goes_on = re.match(r"(of|for|and|or|with|was|were|is|are) ", after)
+    return False if goes_on and in_capitals and word.isalpha() and len(word) < 7 else None
+
+# %% ../../nbs/5_data/07_sentences.ipynb #4577c2e3
+_ANY_STOP = re.compile(_STOP.pattern + r"|(?<=[\w)\]%])[.?!](?=[A-Z][A-Za-z]|[AI] [a-z])")
+_ADDRESS = re.compile(r"@|://|www\.|\\|\.(com|org|net|gov|edu|pdf|txt|docx?|jpe?g|png|csv)\b", re.IGNORECASE)
+
+
+def _is_cut(before: str, stop: str, after: str, in_capitals: bool) -> bool:
+    "Whether `stop`, which may have no space after it, ends a sentence."
+    earlier, _, word = before.rpartition(" ")
+    if not stop.endswith(" "):
+        is_letter = re.search(r"(^|[^\w/])[A-Za-z]$|^Ph$", word) and not _LETTERED.search(earlier)
+        is_code = re.search(r"\d$", word) and not re.match(r"[A-Z]([a-z]| )|[A-Z]+ ", after)
+        if is_letter or is_code or _ADDRESS.search(word + stop + after.partition(" ")[0]):
+            return False
+    verdict = _second_look(before, after, in_capitals) if stop.rstrip() == "." else None
+    return _ends_sentence(before, stop, after) if verdict is None else verdict
+
 # %% ../../nbs/5_data/07_sentences.ipynb #0cf79afb
-def _sentences(lines: Iterable[str]) -> Iterator[str]:
-    for line in _unwrapped(lines):
+def _sentences(lines: Iterable[str], basic: bool) -> Iterator[str]:
+    for line in _unwrapped(lines, basic):
         text = MARK.sub("___", line)
         if (first := re.search(r": 1\. (?=[A-Z])", text)) and " 2. " in text[first.end() :]:
             text = text[: first.start() + 2] + text[first.end() :]  # a list that starts on its heading's line
         start = 0
-        for stop in _STOP.finditer(text):
-            before = text[max(start, stop.start() - 40) : stop.start()]
-            if _ends_sentence(before, stop[0], text[stop.end() : stop.end() + 6]):
+        for stop in (_STOP if basic else _ANY_STOP).finditer(text):
+            before, after = text[max(start, stop.start() - 40) : stop.start()], text[stop.end() : stop.end() + 30]
+            if (
+                _ends_sentence(before, stop[0], after)
+                if basic
+                else _is_cut(before, stop[0], after, text[start].isupper())
+            ):
                 if not re.fullmatch(r"\d{1,2}", before):  # the number of the next item in such a list
-                    yield text[start : stop.end() - 1]
+                    yield text[start : stop.end()].rstrip()
                 start = stop.end()
         yield text[start:]
 
 
-def split_lines(lines: Iterable[str]) -> Iterator[str]:
-    "Stream the sentences of running text. One that is longer than any real sentence comes in pieces."
-    for sentence in _sentences(lines):
+def split_lines(lines: Iterable[str], basic: bool = False) -> Iterator[str]:
+    """Stream the sentences of running text. One that is longer than any real sentence comes in pieces.
+
+    `basic` keeps to the basic rules, which never change: they cut the corpus of the stored results.
+    """
+    for sentence in _sentences(lines, basic):
         yield from (sentence[start : start + LONGEST_SENTENCE] for start in range(0, len(sentence), LONGEST_SENTENCE))
 
 

@@ -197,7 +197,7 @@ def _decoded(file: File, newline: str | None, longest: int) -> Generator[str, No
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text",
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as .xlsx with no password, or as text",
-    rb"%PDF-|\{\\rtf": "a PDF or RTF document. Save it as plain text",
+    rb"%PDF-": "a PDF document. Save it as plain text",
     rb"PAR1\x15": "a Parquet file, where text is needed",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "packed in another way than gzip. Unpack it",
     rb"version https://git-lfs": "a Git LFS pointer, and not the data. Fetch it with git lfs pull",

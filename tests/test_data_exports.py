@@ -1,0 +1,312 @@
+"""What people export: notes in markup, labelling tools' files, formatted workbooks, raters' columns and odd headers."""
+
+import base64
+import csv
+import html
+import io
+import json
+from datetime import datetime
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from eara_nb import InputError, read_corpus, read_pairs
+from eara_nb.data._corpora import read_collection
+from eara_nb.data._markup import plain_text
+from eara_nb.data._pairs import read_unlabelled
+from eara_nb.data._sentences import split_sentences
+from eara_nb.data._shown import shown
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
+CASES = Path(__file__).parent / "cases"  # invented, and model-labelled
+EXPECTED = json.loads((CASES / "expected.json").read_text())
+NAMES = ["sentence1", "sentence2", "label"]
+words = st.sampled_from(["rash", "<90", "a<b", ">", "&", "&lt;", "<p>", "{x}", "\\par", "µg", "発熱", "😀", '"'])
+paragraphs = st.lists(st.lists(words, min_size=1, max_size=5).map(" ".join), min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+
+    def save(content, name="file.csv"):
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+        return folder / name
+
+    return save
+
+
+@pytest.mark.parametrize("name", [name for name, right in EXPECTED.items() if "expect" not in right])
+def test_the_cases(name):
+    if "sentences" in (right := EXPECTED[name]):
+        assert list(read_corpus(CASES / name)) == right["sentences"]
+    else:
+        columns = ["1", "2", "3"] if name == "unusual-header.csv" else None
+        assert read_pairs(CASES / name, columns)[NAMES].values.tolist() == right["pairs"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *map(json.loads, (CASES / "sentences.jsonl").read_text().splitlines()),
+        {"text": "--Walks daily\n\uf0b7\tEats well\n1.Aspirin", "sentences": ["Walks daily", "Eats well", "Aspirin"]},
+        {"text": "+cough\n-fever\n-2 SD", "sentences": ["+cough", "-fever", "-2 SD"]},
+        {"text": "-fever, -chills\n-ve swab", "sentences": ["-fever, -chills", "-ve swab"]},
+        {"text": "NO RASH.GREW S. AUREUS.", "sentences": ["NO RASH.", "GREW S. AUREUS."]},
+        {
+            "text": "Has hepatitis B.Pain is 5.Any falls?No.",
+            "sentences": ["Has hepatitis B.", "Pain is 5.", "Any falls?", "No."],
+        },
+        {"text": "Wild-type S. pombe on cv. Desiree.", "sentences": ["Wild-type S. pombe on cv. Desiree."]},
+    ],
+)
+def test_sentences(case):
+    assert split_sentences(case["text"]) == case["sentences"]
+
+
+@quick
+@given(st.text("aB.C 1-*+\n?)", max_size=30))
+def test_splitting_loses_no_letter_and_gives_no_empty_sentence(text):
+    pieces = split_sentences(text.replace(")", " )"))
+    assert all(pieces) and list(filter(str.isalpha, "".join(pieces))) == list(filter(str.isalpha, text))
+
+
+@quick
+@given(
+    paragraphs,
+    st.sampled_from(["<p>{}</p>", "<LI CLASS='a>b'><b>{}</b>", "<div>\n{}<del>no</del></div>", "{}<br/><br>"]),
+)
+def test_text_comes_back_from_html(texts, form):
+    page = "<style>p {x: 1}</style><!-- <p>no</p> -->" + "".join(form.format(html.escape(text)) for text in texts)
+    assert plain_text(page).split("\n\n") == texts
+
+
+@quick
+@given(paragraphs)
+def test_text_comes_back_from_rtf(texts):
+    def escaped(text):
+        units = memoryview(text.encode("utf-16-le")).cast("h")
+        return "".join("\\" * (chr(u) in "\\{}") + chr(u) if 0 < u < 128 else f"\\u{u}?" for u in units)
+
+    assert (
+        plain_text(r"{\rtf1\ansi{\fonttbl{\f0 Arial;}}\f0 " + "\\par\n".join(map(escaped, texts)) + "}").split("\n")
+        == texts
+    )
+
+
+@settings(quick, max_examples=200)
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                *"<>/{}\\ a'",
+                "{\\rtf1",
+                "\\u",
+                "\\uc",
+                "\\'8",
+                "-9999999",
+                "<p>",
+                "<![",
+                "<s>",
+                "</s>",
+                "\\pict\\bin",
+                "&#",
+            ]
+        )
+    )
+)
+def test_any_markup_is_read_or_refused(pieces):
+    try:
+        plain_text("".join(pieces), "a.csv").encode()
+    except InputError as error:
+        assert "a.csv" in str(error)
+
+
+def document(text, kind="text/plain", charset="utf-8", **fields):
+    attachment = {
+        "contentType": f"{kind}; charset={charset}",
+        "data": base64.encodebytes(text.encode(charset)).decode(),
+    }
+    return {"resourceType": "DocumentReference", "id": "n", "content": [{"attachment": attachment}], **fields}
+
+
+@quick
+@given(paragraphs, st.sampled_from(["utf-8", "utf-16"]), st.sampled_from(["lines", "list", "bundle"]))
+def test_text_comes_back_from_fhir(saved, texts, charset, layout):
+    notes = [
+        document(f"<p>{html.escape(text)}</p>", "text/html", charset, subject={"reference": "Patient/07"})
+        for text in texts
+    ]
+    content = {
+        "lines": "\n".join(map(json.dumps, notes)),
+        "list": notes,
+        "bundle": {"resourceType": "Bundle", "entry": [{"resource": note} for note in notes]},
+    }
+    found = read_collection(saved(content[layout], "notes.json"), group="patient", whole=True)
+    assert found[["group", "sentence"]].values.tolist() == [["Patient/07", text] for text in texts]
+
+
+def test_fhir_notes_that_are_not_at_hand(saved):
+    linked = document("") | {"content": [{"attachment": {"url": "Binary/b"}}]}
+    binary = {"resourceType": "Binary", "id": "b", **document("No rash.")["content"][0]["attachment"]}
+    with pytest.warns(UserWarning, match="1 with only a link, a PDF"):
+        assert list(read_corpus(saved([linked, binary, document("%PDF", "application/pdf")], "a.json"))) == ["No rash."]
+    bad = document("") | {"content": [{"attachment": {"data": "Secret!"}}]}
+    for content, cause in [
+        ([linked], "no FHIR note"),
+        ([bad], "note 1: an attachment"),
+        ([linked | {"content": 3}], "not FHIR"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read_corpus(saved(content, "a.json"))
+
+
+def test_a_folder_of_every_kind_of_note(tmp_path):
+    for name, content in {
+        "a.html": "<html><title>Note</title>\n<body>Wound\nis dry.<table><tr><td>Na</td><td>140</td></table>",
+        "b.rtf": r"{\rtf1 Walks well.\par K\cell 4.1\cell\row}",
+        "c.txt": "<div>No fever.</div>",
+        "d.json": json.dumps(document("Eats well.")),
+        "e.json": '{"text": "Not a note."}',
+    }.items():
+        (tmp_path / name).write_text(content)
+    assert list(read_corpus(tmp_path)) == ["Wound is dry.", "Na 140", "Walks well.", "K 4.1", "No fever.", "Eats well."]
+
+
+@pytest.mark.parametrize(
+    "content", ['<?xml version="1.0"?>\n<pairs/>', "<pairs>\n<pair>a, b</pair>\n</pairs>", "{\\rtf1 a,b}"]
+)
+def test_markup_is_no_table(saved, content):
+    with pytest.raises(InputError, match=r"is (XML|RTF)"):
+        read_pairs(saved(content))
+
+
+def test_markup_in_pairs_is_reported(saved):
+    with pytest.warns(UserWarning, match="hold HTML"):
+        read_pairs(saved("s1,s2\n<p>Dry.</p>,Wet.\n", "marked.csv"))
+
+
+def test_a_workbook_reads_as_it_is_shown():
+    ((table, _),) = read_unlabelled(CASES / "padded-ids.xlsx")
+    assert table[["id", "seen"]].values.tolist() == [["00007", "2026-03-04"], ["00012", "2026-03-05"]]
+    assert read_pairs(CASES / "padded-ids.xlsx")["label"].tolist() == [0.8, 0.1]
+
+
+@quick
+@given(
+    st.datetimes(datetime(1900, 3, 1)),
+    st.integers(0, 10**9),
+    st.integers(2, 9),
+    st.text('0#ymdhs."\\[];_AM/P ', max_size=9),
+)
+def test_formats_agree_with_pythons_own(moment, number, width, any_format):
+    assert shown(number, "0" * width) == str(number).zfill(width)
+    for ours, theirs in [("dd/mm/yyyy", "%d/%m/%Y"), ("ddd dd-mmm-yy hh:mm:ss AM/PM", "%a %d-%b-%y %I:%M:%S %p")]:
+        assert shown(moment, ours) == moment.strftime(theirs)
+    assert shown(moment, any_format) is not None and shown(number + 0.25, any_format) == str(number + 0.25)
+    assert str(number) in "".join(filter(str.isdecimal, shown(number, any_format.replace('"', "").replace("\\", ""))))
+
+
+def test_a_merged_header_is_asked_about(saved):
+    file, sheet = CASES / "merged-header.xlsx", openpyxl.load_workbook(CASES / "merged-header.xlsx").active
+    csv.writer(text := io.StringIO()).writerows(sheet.values)
+    for source in (file, saved(text.getvalue()), pd.read_excel(file)):
+        with pytest.raises(InputError, match=r"merged header.*`columns`"):
+            read_pairs(source)
+    assert read_pairs(file, ["1", "2", "3", "4"])["label"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("names", "label"),
+    [
+        ("rater1,rater2,raters", 1.5),
+        ("Rater 1,Rater 2,rater_count", 1.5),
+        ("raterA,raterB,n_raters", 1.5),
+        ("annotator_ann,annotator_ben,Annotator JS", 4),
+        ("JS score,AB score,score_sd", 1.5),
+        ("rater1_score,rater2_score,rater1_id", 1.5),
+        ("scorer,rater_id,ratings", 9),
+        ("index,id,entailment", 9),
+        ("entailment,neutral,contradiction", None),
+        ("score_bert,score_tfidf,raters", None),
+        ("score1,score2,score_bert", "ask"),
+        ("rater1,rater2,raterjs", "ask"),
+        ("rater_AB,rater_JS,rater_SD", "ask"),
+    ],
+)
+def test_which_columns_are_averaged(saved, names, label):
+    file = saved(f"s1,s2,{names}\nRash.,Hives.,1,2,9\n")
+    if label == "ask":
+        with pytest.raises(InputError, match="`columns`"):
+            read_pairs(file)
+    else:
+        assert read_pairs(file).iloc[0].get("label") == label
+
+
+def test_a_header_is_neither_invented_nor_made_a_row(saved):
+    below = "The cough is dry today.\nThe wound is clean.\n"
+    for first, count in [("Afebrile", 3), ("No new complaints", 3), ("Chief Complaint", 2), ("visit_story", 2)]:
+        assert len(list(read_corpus(saved(f"{first}\n{below}")))) == count, first
+    assert list(read_corpus(saved("p1,No fever\np2,The cough is dry.\n"), "2")) == ["No fever", "The cough is dry."]
+    assert list(read_corpus(saved("Zimmer,Befund\n4,No fever\n5,Dry cough\n"), "2")) == ["No fever", "Dry cough"]
+    for content in [
+        (CASES / "unusual-header.csv").read_text(),
+        "vorher,nachher,Urteil\nno fever,afebrile,ja\n",
+        "old,new\na,b\n",
+    ]:
+        with pytest.raises(InputError, match="`columns`"):
+            read_pairs(saved(content))
+    with pytest.warns(UserWarning, match="first row was taken for data"):
+        assert len(read_pairs(saved("aspirin,ASA\nheart attack,MI\n", "short.csv"))) == 2
+    assert len(read_pairs(saved("no fever,afebrile,yes\ndry cough,knee pain,no\n"))) == 2
+
+
+@quick
+@given(
+    st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=3), min_size=1, max_size=3),
+    st.sampled_from(["rating", "number"]),
+)
+def test_label_studio_ratings_are_averaged(saved, ratings, control):
+    def annotation(rating, skipped=False):
+        return {"was_cancelled": skipped, "result": [{"from_name": "how_alike", "value": {control: rating}}]}
+
+    texts = {"text_1": "Rash.", "text_2": "Hives."}
+    tasks = [{"data": texts, "annotations": [*map(annotation, row), annotation(9, True)]} for row in ratings]
+    assert read_pairs(saved(tasks, "a.json"))["label"].tolist() == pytest.approx([sum(r) / len(r) for r in ratings])
+
+
+def test_labels_that_are_missing_or_disputed_are_refused(saved):
+    def task(*choices):
+        results = ([{"from_name": "label", "value": {"choices": [choice]}}] for choice in choices)
+        return {"data": {"s1": "Rash.", "s2": "Hives."}, "annotations": [{"result": result} for result in results]}
+
+    assert read_pairs(saved([task("same", "same")], "a.json"))["label"].tolist() == ["same"]
+    for second, cause in [
+        (task(), "record 2: the label is empty"),
+        (task("same", "other"), "record 2: the label is a list"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read_pairs(saved([task("same"), second], "a.json"))
+
+
+@quick
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(['"Hi," he said.', "A cat sits.", 'A 2" nail']), st.integers(0, 2)),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_the_original_stsb_layout(saved, rows):
+    lines = [
+        ["main-news", "MSRpar", "2012test", "0007", "4.250", text, "A dog.", *["a source"] * extra]
+        for text, extra in rows
+    ]
+    file = saved("".join("\t".join(line) + "\n" for line in lines), "sts-test.csv")
+    for columns in (None, ["6", "7", "5"]):
+        assert read_pairs(file, columns)[NAMES].values.tolist() == [[text, "A dog.", 4.25] for text, _ in rows]
