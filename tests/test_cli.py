@@ -89,7 +89,10 @@ def test_cv_record_matches_its_predictions(home):
 @pytest.mark.parametrize("name", ["scores", "classes"])
 def test_cv_ends_with_a_verdict_that_an_older_record_gives_too(home, name):
     record = json.loads((home / name / "cv.json").read_text())
-    assert record["version"] == 1 and f"\n{CrossValidation(record).verdict()}\n```" in (home / name / "README.md").read_text()
+    assert (
+        record["version"] == 1
+        and f"\n{CrossValidation(record).verdict()}\n```" in (home / name / "README.md").read_text()
+    )
     for part in ("gains", "baselines"):  # as the first release wrote it
         record[part].pop("the same model, untrained", None)
     assert "the best baseline" in CrossValidation(record).verdict() and len(CrossValidation(record).table()) > 1

@@ -65,6 +65,6 @@ def test_only_the_default_model_scores_untrained(toy, tmp_path):
     with pytest.raises(InputError, match="too few"):
         failed = SimilarityModel(["One sentence."], backbone=toy, settings=QUICK, verbose=False)
         failed.fit(SCORES)
-    for untrained in (failed, SimilarityModel(recipe="paper"), PromptModel()):
+    for untrained in (failed, SimilarityModel(recipe="paper"), PromptModel(recipe="paper"), PromptModel(backbone=toy)):
         with pytest.raises(NotFittedError):
             untrained.predict(pairs)

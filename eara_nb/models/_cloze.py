@@ -6,16 +6,16 @@
 __all__ = ['Cloze', 'usual_word', 'classifier_head', 'LinearProbe', 'fit_probe']
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #56940ec7
-import json
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data._files import Cache, PathLike
+from ..data._files import Cache
 from ..data._metrics import Floats
-from ..encoder._backbones import locate, opening
+from ..encoder._backbones import Backbone
 from ..encoder._embeddings import mean_vector
 from ..encoder._forward import ACTIVATIONS, AttentionHook, Encoder, encode, encode_focus, padded_states
 from ..encoder._templates import TokenTemplate
@@ -25,17 +25,23 @@ from ._inputs import Network, Pair
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #d90cd948
 class Cloze(Network):
-    "Gives the logits of a few label words at a template's mask."
+    "Gives the logits of a few label words at a template's mask. `classifier` is that kind of head's activation."
 
     def __init__(
-        self, encoder: Encoder, template: TokenTemplate, words: Sequence[str], max_length: int, classifier: bool = False
+        self,
+        encoder: Encoder,
+        template: TokenTemplate,
+        words: Sequence[str],
+        max_length: int,
+        classifier: str | None = None,
     ) -> None:
         super().__init__(encoder, template.vocabulary, max_length)
         self.template, self.prefixes, self.ids = template, template.prefixes, template.label_ids(words)
-        width, self.classifier = encoder.shape.width, classifier  # a classifier's transform is a tanh, with no norm
-        self.activation, self.outputs = ACTIVATIONS[encoder.shape.activation], len(words)
+        width, self.classifier = encoder.shape.width, classifier  # a classifier's transform has no norm
+        self.activation = {**ACTIVATIONS, "tanh": torch.tanh}[classifier or encoder.shape.activation]
+        self.outputs = len(words)
         self.dense, self.labels = nn.Linear(width, width), nn.Linear(width, len(words))
-        self.norm = nn.Tanh() if classifier else nn.LayerNorm(width, encoder.shape.epsilon)
+        self.norm = nn.Identity() if classifier else nn.LayerNorm(width, encoder.shape.epsilon)
 
     def start(self, head: Mapping[str, Tensor]) -> None:
         "Take the weights of a pretrained masked-LM head, or of a classifier."
@@ -50,44 +56,35 @@ class Cloze(Network):
         self, pairs: Sequence[Pair], hook: AttentionHook | None = None, cache: Cache | None = None
     ) -> tuple[Tensor, Tensor]:
         states, measured = encode_focus(self.encoder, [self.rows(pair)[0] for pair in pairs], hook)
-        states = self.dense(states)
-        return self.labels(self.norm(states if self.classifier else self.activation(states))), measured
+        return self.labels(self.norm(self.activation(self.dense(states)))), measured
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #fcbf1780
 _USUAL = {
     "Yes": "entailment, entails, entailed, supports, support, supported, yes, true, 1",
-    "No": "contradiction, contradicts, not entailment, refutes, refute, refuted, no, false, 0",
-    "maybe": "neutral, maybe, unknown, unsure, unclear, uncertain, not enough info, nei",
+    "No": "contradiction, contradicts, contradict, contradicted, not entailment, refutes, refute, refuted, no, false, 0",
+    "maybe": "neutral, maybe, unknown, unsure, unclear, uncertain, not enough info, not enough information, no evidence, nei",
 }
-_WORD_OF = {name: word for word, names in _USUAL.items() for name in names.split(", ")}
+_WORD_OF = {name.replace(" ", ""): word for word, names in _USUAL.items() for name in names.split(", ")}
 
 
 def usual_word(label: object) -> str | None:
     "The paper's label word for a class, if the class has one of the usual names."
-    return _WORD_OF.get(str(label).lower().replace("_", " "))
+    return _WORD_OF.get(re.sub(r"[\s_]|\b-", "", str(label).lower()))
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #d2a30fe5
-def classifier_head(name: PathLike, words: Sequence[str]) -> dict[str, Tensor] | None:
-    "A `Cloze`'s head from the classifier of a BERT or RoBERTa checkpoint, if it has one that covers `words`."
-    with opening(str(name)) as transformers:
-        folder = locate(name)[0]
-        config = json.loads((folder / "config.json").read_bytes())
-        if config.get("architectures") not in (["BertForSequenceClassification"], ["RobertaForSequenceClassification"]):
-            return None
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
-    if hasattr(model, "bert"):
-        dense, last = model.bert.pooler.dense, model.classifier
-    else:
-        dense, last = model.classifier.dense, model.classifier.out_proj
-    rows = {usual_word(label): (i, 1.0) for i, label in model.config.id2label.items()}
-    rows = {"Yes": (0, 0.5), "No": (0, -0.5)} if last.out_features == 1 else rows
+def classifier_head(backbone: Backbone, words: Sequence[str]) -> dict[str, Tensor] | None:
+    "The weights of the backbone's classifier, with a row for each of `words`, if it has one that covers them."
+    if not (head := backbone.classifier):
+        return None
+    rows = {usual_word(label): (i, 1.0) for i, label in enumerate(head.classes)}
+    rows = {"Yes": (0, 0.5), "No": (0, -0.5)} if len(head.classes) == 1 else rows
     if not set(words) <= set(rows):
         return None
     labels = {
         f"labels.{kind}": torch.stack([w[rows[word][0]] * rows[word][1] for word in words])
-        for kind, w in last.state_dict().items()
+        for kind, w in head.labels.state_dict().items()
     }
-    return labels | {f"dense.{kind}": weight for kind, weight in dense.state_dict().items()}
+    return head.state_dict() | labels
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #4fa43ae3
 class LinearProbe(Network):

@@ -8,6 +8,7 @@ __all__ = ['check_arguments', 'choose_settings', 'Plan', 'check_size', 'PairMode
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #94002604
 import inspect
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -124,6 +125,7 @@ class Plan(Generic[_Settings]):
     template: str | None = None
     words: tuple[str, ...] = ()  # the label words
     sentence_encoder: PathLike | None = None
+    frozen: bool = False  # an inference network stays as it is, and only a head is fitted
 
 
 def check_size(pairs: pd.DataFrame, needed: int) -> None:
@@ -138,6 +140,8 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
     _method: ClassVar[Literal["eara", "prompt"]]
     _recipes: ClassVar[Mapping[str, Any]]
     result_: FitResult
+    _fit_called = False  # once it has been, and failed, no untrained result may answer in its place
+    _untrained: tuple[list[Any], FitResult] | None = None  # and the arguments that it was made from
 
     @property
     def about_(self) -> dict[str, Any]:
@@ -193,15 +197,27 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
     def _plan(self, pairs: pd.DataFrame) -> Plan[Settings]:
         raise NotImplementedError
 
+    def _without_labels(self) -> FitResult | None:
+        "The result that answers before any fit, if these arguments allow one."
+        return None
+
     def _result_before_fit(self) -> FitResult:
-        raise NotFittedError(_NOT_FITTED)
+        arguments = list(self.get_params(deep=False).values())
+        if self._untrained is None or any(map(operator.is_not, arguments, self._untrained[0])):
+            if self._fit_called or not (result := self._without_labels()):
+                raise NotFittedError(_NOT_FITTED)
+            self._untrained = arguments, result
+        return self._untrained[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_untrained": None}  # a copy of an untrained model carries no weights
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "result_")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        if hasattr(self, "classes_"):  # which a prompt model learns from its labels
+        if self.__sklearn_is_fitted__() and hasattr(self, "classes_"):  # which a prompt model learns from its labels
             return replace(tags, estimator_type="classifier", classifier_tags=ClassifierTags())
         return replace(tags, estimator_type="regressor", regressor_tags=RegressorTags())
 
@@ -224,7 +240,7 @@ def check_fit(model: PairModel, pairs: pd.DataFrame) -> Plan[Settings]:
 
 
 def result_of(model: PairModel) -> FitResult:
-    "The result that answers for `model`: its fit's, or the untrained bi-encoder's, and sped up if the model is `fast`."
+    "The result that answers for `model`: its fit's, or the untrained one, and sped up if the model is `fast`."
     check_arguments(fast=model.fast)
     result = model.result_ if model.__sklearn_is_fitted__() else model._result_before_fit()
     return result.fast if model.fast else result

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..data._files import Cache
 from ..data._pairs import as_pairs
 from ..eara._matrix import FIRST_ENTITY, mark_tokens
 from ..encoder._alignment import regularizer
@@ -169,6 +170,7 @@ class _Question(NamedTuple):
     words: tuple[str, ...]
     probabilities: dict[Any, float]  # by class, or for low and high
     with_sentence_encoder: bool
+    masked: bool  # a frozen network reads the plain pair, with no mask
 
 
 def _question(result: FitResult, pair: Pair, probabilities: Sequence[float]) -> _Question:
@@ -177,7 +179,9 @@ def _question(result: FitResult, pair: Pair, probabilities: Sequence[float]) -> 
     before, after = decode(row.ids[1 : row.focus], False), decode(row.ids[row.focus + 1 : -1], False)
     names = result.labels.classes if isinstance(result.labels, Classes) else ("low", "high")
     answer = dict(zip(names, probabilities, strict=True))
-    return _Question(before, after, result.prompt.words, answer, result.prompt.sentence_encoder is not None)
+    return _Question(
+        before, after, result.prompt.words, answer, result.prompt.sentence_encoder is not None, not result.judge()
+    )
 
 # %% ../../nbs/3_models/08_explanations.ipynb #6f72b33d
 @dataclass(frozen=True)
@@ -195,14 +199,18 @@ class Findings:
     attention: _Heads | None  # if attention paired the words
     terms: _Terms | None  # if matching did
     prompt: _Question | None
+    window: bool  # the evidence was long, and only the window that decided is shown
 
 # %% ../../nbs/3_models/08_explanations.ipynb #5124935b
 def find(model: PairModel, first: str, second: str) -> Findings:
     "What `model` saw in one pair."
     table, result = as_pairs([(first, second)], labelled=False), result_of(model)
     (texts,), network, labels = texts_of(table), result.networks[0], result.labels
+    whole, judge = texts, result.judge(cache := Cache())
+    if judge:
+        (texts,) = judge.decide([whole])[1]
     (pair,) = result.reader.pairs([texts], network.prefixes)
-    answers, probabilities, _, _ = result.predict(table, warn=False)
+    answers, probabilities, _, _ = result.predict(table, cache, warn=False)
     if isinstance(network, BiEncoder):
         words, measures, facts = _by_matching(network, pair)
         lenient = copy(network)
@@ -224,4 +232,5 @@ def find(model: PairModel, first: str, second: str) -> Findings:
         attention=attention,
         terms=terms,
         prompt=None if probabilities is None else _question(result, pair, probabilities[0].tolist()),
+        window=texts != whole,
     )

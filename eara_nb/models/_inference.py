@@ -48,11 +48,9 @@ class FrozenNetwork(Network):
     head: Tensor
     bias: Tensor
 
-    def __init__(
-        self, encoder: Encoder, vocabulary: Vocabulary, max_length: int, classifier: Classifier, extra: int
-    ) -> None:
+    def __init__(self, encoder: Encoder, vocabulary: Vocabulary, max_length: int, activation: str, extra: int) -> None:
         super().__init__(encoder, vocabulary, max_length)
-        self.classifier, self.words_of_head = classifier, [usual_word(name) for name in classifier.classes]
+        self.classifier = Classifier(encoder.shape.width, list(WORDS), activation).requires_grad_(False)
         self.first_layer = encoder.shape.layers // 2
         self.states = 2 * encoder.shape.width * (encoder.shape.layers - self.first_layer)
         self.register_buffer("head", torch.zeros(self.states + extra, 3))
@@ -64,8 +62,7 @@ class FrozenNetwork(Network):
     def read(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
         "The checkpoint's logits, and the states."
         states = layer_means(self.encoder, [self.rows(pair)[0] for pair in pairs], self.first_layer)
-        order = [self.words_of_head.index(word) for word in WORDS.values()]
-        return self.classifier(states[:, -1, 0])[:, order], states.flatten(1)
+        return self.classifier(states[:, -1, 0]), states.flatten(1)
 
     def room(self, claim: Pieces) -> int:
         "The pieces of evidence that fit beside `claim`, which may take half of the row."

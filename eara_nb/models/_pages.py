@@ -199,6 +199,8 @@ def _lines(found: Findings, details: list[tuple[str, str]]) -> Iterator[str]:
         yield f"{number}: {_plain(_stretches(reading))}"
     if found.cut_to:
         yield f"Cut to {found.cut_to} tokens: ~~this~~ was not read."
+    if found.window:
+        yield "The evidence was read in windows, and this one decided."
     if found.prompt:
         yield "Probabilities: " + ", ".join(f"{name} {p:.2f}" for name, p in found.prompt.probabilities.items())
     if shown := _notable(found):

@@ -27,9 +27,10 @@ from ..encoder._forward import sped_up
 from ..encoder._tokens import Vocabulary
 from ..encoder._training import History, Schedule
 from ..entities._spans import TaggerLike
-from ._cloze import LinearProbe
+from ._cloze import LinearProbe, usual_word
 from ._doubts import warn_of_unreadable
 from ._held_out import Bands, calibrated, intervals
+from ._inference import WORDS, FrozenNetwork, Judge, members_of, shares
 from ._inputs import Network, Reader, outputs_of, source_of, texts_of, warn_of_cuts
 from ..paraphrase._terms import GlossaryLike
 from ..prompts import expected_score, score_targets
@@ -108,16 +109,26 @@ def check_known(pairs: pd.DataFrame, classes: Sequence[Label], advice: str = "")
             raise InputError(f"{where(pairs, position)}: unknown label. The classes are: {known}.{advice}")
 
 # %% ../../nbs/7_engine/10_fit_result.ipynb #35e6df94
+def _inference_class(label: Label) -> Label:
+    "One of `WORDS`, if `label` is another name for it. A No that may stand for neutral too, as 0 does, is none."
+    word = usual_word(label)
+    held = members_of([label, "entailment"], [word or "", "Yes"])[0]
+    return list(WORDS)[held.argmax()] if word and (word != "No" or held.sum() == 1) else label
+
+
 @dataclass(frozen=True)
 class Classes:
     "Labels that are `classes`, in sorted order."
 
     classes: tuple[Label, ...]
     majority: Label  # the commonest in training
+    any_names: bool = False  # the classes are those of inference, and labels may call them by any usual name
 
     def gold(self, pairs: pd.DataFrame) -> NDArray[Any]:
         "The labels of `pairs`. One that is not among the classes is refused."
-        check_known(pairs, self.classes)
+        if self.any_names:
+            pairs = pairs.assign(label=pairs["label"].map(_inference_class))
+        check_known(pairs, self.classes, " For other names, give label_words." * self.any_names)
         return np.array([label_of(label) for label in pairs["label"]])
 
     def targets(self, pairs: pd.DataFrame) -> Floats:
@@ -141,7 +152,8 @@ class Head(NamedTuple):
 
     name: str
     revision: str
-    kind: Literal["classifier", "masked LM"]
+    kind: Literal["classifier", "masked LM", "frozen"]
+    activation: str = "tanh"  # of a classifier
 
 
 class Retrieval(NamedTuple):
@@ -210,7 +222,10 @@ class FitResult:
     def predict(self, pairs: pd.DataFrame, cache: Cache | None = None, warn: bool = True) -> Prediction:
         "Score a table from `as_pairs`. With `warn`, warnings name the pairs that were cut or unreadable."
         texts, prompt = texts_of(pairs), self.prompt
-        outputs, cut = outputs_of(self.networks, self.reader, texts, self.settings.symmetric, cache)
+        if judge := self.judge(cache):
+            outputs, cut = judge.decide(texts)[0], judge.cuts(texts)
+        else:
+            outputs, cut = outputs_of(self.networks, self.reader, texts, self.settings.symmetric, cache)
         if warn:
             warn_of_cuts(pairs, cut, self.networks[0].max_length)
             warn_of_unreadable(self.reader.vocabulary, [pairs])
@@ -219,10 +234,20 @@ class FitResult:
             (slope, intercept), (low, high) = self.line, self.labels.scale
             scores = np.clip(slope * np.vstack([outputs[..., 0].mean(0), outputs[..., 0]]) + intercept, low, high)
             return Prediction(scores[0], None, scores[1:], cut)
-        if probe := prompt.sentence_encoder:
-            outputs = np.concatenate([outputs, outputs_of([probe], Reader(probe.vocabulary), texts, False, cache)[0]])
-        probabilities = calibrated(outputs, prompt.weights, prompt.bias)
+        if judge and isinstance(self.labels, Classes):
+            probabilities = shares(outputs, members_of(self.labels.classes, prompt.words))
+        else:
+            if probe := prompt.sentence_encoder:
+                second = outputs_of([probe], Reader(probe.vocabulary), texts, False, cache)[0]
+                outputs = np.concatenate([outputs, second])
+            probabilities = calibrated(outputs, prompt.weights, prompt.bias)
         return Prediction(self.labels.answers(probabilities), probabilities, None, cut)
+
+    def judge(self, cache: Cache | None = None) -> Judge | None:
+        "What answers for a frozen inference network. Other kinds have none."
+        if self.prompt and isinstance(network := self.networks[0], FrozenNetwork):
+            return Judge(network, self.reader, self.prompt.sentence_encoder, cache)
+        return None
 
     def about(self) -> dict[str, Any]:
         "The result without its weights, as plain values: what `about_` shows, and what a saved model records."
@@ -271,6 +296,8 @@ def _about(result: FitResult) -> dict[str, Any]:
         about["alignment"] = {"own": made.own_alignment}
     if result.prompt:
         head, second = (each._asdict() if each else None for each in (made.head, made.sentence_encoder))
+        if head and head["activation"] == "tanh":
+            del head["activation"]
         return about | {"template": result.prompt.template, "head": head, "companion": second}
     about |= {"corpus": None, "retriever": None, "wordbook": made.concept_table}
     if made.retrieval:

@@ -68,6 +68,8 @@ def _write_weights(
 def _version_of(record: Mapping[str, Any]) -> int:
     "The oldest format that can hold `record`."
     later = any(name in part["architecture"] for part in (record, record[_SECOND]) if part for name in _LATER_FIELDS)
+    head = record["about"].get("head") or {}
+    later = later or head.get("kind") == "frozen" or "activation" in head
     return 2 if later or record["about"]["backbone"]["family"] not in _FIRST_FAMILIES else 1
 
 # %% ../../nbs/7_engine/12_storage.ipynb #97b44966
@@ -206,6 +208,8 @@ def _model_of(result: FitResult) -> SimilarityModel | PromptModel:
     }
     if prompt is None:
         return SimilarityModel(retrieval=made.retrieval is not None, **shared)
+    if result.judge():  # any other setting would ask for tuning
+        shared["settings"] = {name: shared["settings"][name] for name in ("max_length", "explain")}
     classes = result.labels.classes if isinstance(result.labels, Classes) else ("low", "high")
     return PromptModel(
         template=prompt.template,

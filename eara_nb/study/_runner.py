@@ -123,6 +123,8 @@ def made_from(model: Estimator, pairs: pd.DataFrame, cache: Cache | None = None)
             values["wordbook"] = default_concept_table().state["sha256"]
         if _method_of(model) == "prompt":
             values["companion"] = fit.sentence_encoder or False
+        if fit.frozen:
+            values["frozen"] = True
     cache = cache or Cache()
     for name in values.keys() & _CONTENTS.keys():
         values[name] = cache.get(partial(_CONTENTS[name], values[name]), "contents", name, values[name])

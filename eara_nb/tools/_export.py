@@ -29,6 +29,7 @@ from ..encoder._tokens import Vocabulary
 from ..models._bi_encoder import BiEncoder
 from ..models._cloze import Cloze
 from ..models._estimator import PairModel, result_of
+from ..models._inference import WORDS, FrozenNetwork
 from ..models._inputs import Network, Texts, correlation, texts_of
 from ..models._recipes import CrossEncoder
 from ..models._result import Classes, FitResult, Scores, model_card
@@ -133,6 +134,8 @@ _Top = tuple[dict[str, Tensor], dict[str, Any]]  # the weights above the encoder
 def _form_of(result: FitResult) -> _Form:
     "The form that keeps most of `result`."
     network = result.networks[0]
+    if isinstance(network, FrozenNetwork):
+        return "pair classifier"
     if isinstance(network, Cloze):
         return "pair classifier" if network.classifier else "masked LM"
     # DistilBERT's stock head has a ReLU, and DeBERTa's may, so there the paper's head is a stock one.
@@ -145,18 +148,21 @@ def _named(name: str, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
     return {f"{name}.weight": weight, f"{name}.bias": bias}
 
 # %% ../../nbs/9_tools/04_export.ipynb #223f399f
-def _classifier(result: FitResult, network: Cloze | CrossEncoder) -> _Top:
-    if isinstance(network, Cloze):
-        assert result.prompt
-        last, slope, shift = network.labels, result.prompt.weights[0], result.prompt.bias
+def _classifier(result: FitResult, network: Cloze | FrozenNetwork | CrossEncoder) -> _Top:
+    top, rows = network.classifier if isinstance(network, FrozenNetwork) else network, None
+    if not isinstance(top, CrossEncoder):
+        assert result.prompt and result.provenance.head
+        last, slope, shift = top.labels, result.prompt.weights[0], result.prompt.bias
+        rows = None if top is network else [list(WORDS.values()).index(word) for word in result.prompt.words]
         names = result.labels.classes if isinstance(result.labels, Classes) else ("low", "high")
-        activation = "tanh"
+        activation = result.provenance.head.activation
     else:
-        last, (slope, shift), names = network.score, result.line, ("score",)
-        activation = "tanh" if network.stock else "relu"
+        last, (slope, shift), names = top.score, result.line, ("score",)
+        activation = "tanh" if top.stock else "relu"
     dense, _, out = FAMILIES[result.provenance.family].classifier
-    weights = _named(dense, network.dense.weight, network.dense.bias)
-    weights |= _named(out, slope * last.weight, slope * last.bias + network.tensor(shift))
+    weights = _named(dense, top.dense.weight, top.dense.bias)
+    weight, bias = (last.weight[rows], last.bias[rows]) if rows else (last.weight, last.bias)
+    weights |= _named(out, slope * weight, slope * bias + network.tensor(shift))
     return weights, {
         "id2label": {i: str(name) for i, name in enumerate(names)},
         "label2id": {str(name): i for i, name in enumerate(names)},
@@ -218,7 +224,7 @@ def _write_form(folder: Path, result: FitResult, network: Network) -> None:
     elif isinstance(network, Cloze) and form == "masked LM":
         task, prefix, (top, more) = "ForMaskedLM", base, _masked_lm(result, network)
     else:
-        assert isinstance(network, Cloze | CrossEncoder)
+        assert isinstance(network, Cloze | FrozenNetwork | CrossEncoder)
         task, prefix, (top, more) = "ForSequenceClassification", base, _classifier(result, network)
     weights = {prefix + name: weight for name, weight in _their_weights(network.encoder, family, pad).items()}
     _write_network(folder, weights | top, _their_config(shape, family, pad, task) | more)
@@ -231,7 +237,10 @@ def _left_behind(result: FitResult) -> Iterator[str]:
         yield "word matching, entities, clashes and the fitted head: only the cosine remains, not on the labels' scale"
     elif form == "sentence encoder":
         yield "the head, and reading both sentences at once. To keep them, train with --set head=stock"
-    if result.prompt and form == "pair classifier":
+    if isinstance(network, FrozenNetwork):
+        yield "the fitted head, and so nearly all that the labels taught. Train with --set epochs=3 to export that"
+        yield "the windows: long evidence is now cut"
+    elif result.prompt and form == "pair classifier":
         yield "the template: the head was tuned at its mask, and now reads the first token of the plain pair"
     if result.provenance.sentence_encoder:
         yield "the companion's second opinion"  # as `--companion` names the sentence encoder
