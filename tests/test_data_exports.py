@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import gzip
 import html
 import io
 import json
@@ -14,12 +15,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb import InputError, read_corpus, read_pairs
+from eara_nb import Glossary, InputError, Tagger, add_paraphrases, read_corpus, read_pairs, tag
 from eara_nb.data._corpora import read_collection
 from eara_nb.data._markup import plain_text
 from eara_nb.data._pairs import read_unlabelled
 from eara_nb.data._sentences import split_sentences
 from eara_nb.data._shown import shown
+from eara_nb.entities._tagger import default_tagger
+from eara_nb.entities._umls import umls_names
+from eara_nb.paraphrase._glossary import default_glossary
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -310,3 +314,37 @@ def test_the_original_stsb_layout(saved, rows):
     file = saved("".join("\t".join(line) + "\n" for line in lines), "sts-test.csv")
     for columns in (None, ["6", "7", "5"]):
         assert read_pairs(file, columns)[NAMES].values.tolist() == [[text, "A dog.", 4.25] for text, _ in rows]
+
+
+def test_words_in_capitals_are_no_abbreviations_except_to_older_models():
+    text = "AFEBRILE, SHE BEGAN TO SOB OVER HER HEARING AIDS. HAS AIDS AND SOB."
+    explained = add_paraphrases(text)
+    assert "TO SOB OVER" in explained and "AND SOB (shortness" in explained and add_paraphrases(explained) == explained
+    assert [text[start - 4 : end] for start, end, _ in tag(text) if text[start:end] in ("AIDS", "SOB")] == [
+        "HAS AIDS",
+        "AND SOB",
+    ]
+    for kind, new, more in [(Tagger, default_tagger(), 2), (Glossary, default_glossary(), 1)]:
+        old = kind.from_state(new.state() | {"version": 1})
+        assert len(old(text)) == len(new(text)) + more and old.state()["version"] == 1
+
+
+@quick
+@given(st.lists(st.tuples(words, st.sampled_from(["ENG", "SPA"]), st.sampled_from("NOEY"), st.booleans()), max_size=5))
+def test_umls_gives_its_current_english_names(saved, rows):
+    rows = [("Zorbex rash", "ENG", "N", True), *rows]
+    lines = (
+        f"C{n}|{lat}|P|L|PF|S|Y|A||||MSH|MH|D|{text}|0|{hide}|256|\n" for n, (text, lat, hide, _) in enumerate(rows)
+    )
+    kinds = (f"C{n}|{'T047' if row[3] else 'T033'}|B|Name|AT||\n" for n, row in enumerate(rows))
+    found = umls_names(saved("".join(lines), "MRCONSO.RRF"), saved("".join(kinds), "MRSTY.RRF"))
+    assert [name.text for name in found] == [text for text, *rest in rows if rest == ["ENG", "N", True]]
+
+
+def test_umls_feeds_the_tagger(tmp_path):
+    (folder := tmp_path / "META").mkdir()
+    (folder / "MRCONSO.RRF.gz").write_bytes(gzip.compress(b"C1|ENG|P|L|PF|S|Y|A||||MSH|MH|D|Zorbex rash|0|N||\n"))
+    with pytest.raises(InputError, match="has no MRSTY"):
+        Tagger(umls=tmp_path)
+    (folder / "MRSTY.RRF").write_text("C1|T184|A|Sign or Symptom|AT||\n")
+    assert Tagger(umls=tmp_path, defaults=False)("A zorbex rash.") == [(2, 13, "symptom")]

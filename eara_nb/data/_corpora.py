@@ -149,7 +149,7 @@ def _listed_notes(notes: Iterable[object], is_pubmedqa: bool = False) -> Iterato
         if not isinstance(note, str):
             raise InputError(f"Note {number} of the corpus is missing, or is not text.")
         text = note if is_pubmedqa else plain_text(note, "The corpus", f", note {number}")
-        yield _Note(number, [text], {}, basic=is_pubmedqa)  # the stored results rest on PubMedQA's cuts
+        yield _Note(number, [text], {}, basic=is_pubmedqa)
 
 # %% ../../nbs/5_data/08_corpora.ipynb #0289393f
 def _has_fhir_notes(path: Path) -> bool:

@@ -65,7 +65,7 @@ def task_record(value: Any, place: str) -> Any:
                 answers.setdefault(str(result["from_name"]), []).append(unwrapped(result["value"]))
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{place}: the annotations are not as Label Studio writes them. Export it again.") from None
-    ids = " ".join(str(done.get("id", "")) for done in value["annotations"])
+    ids = " ".join(str(done["id"]) for done in value["annotations"] if "id" in done)
     record = {"id": value.get("id"), "annotation_id": ids, **value["data"]}
     for name, given in answers.items():
         if name in record:  # as when the tasks were imported with a model's label

@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from ..data._files import InputError, PathLike, check_argument, check_switches, value_hash
 from ..eara._matrix import TYPES
+from ._capitals import is_plain_word
 from eara_nb.entities._lexicon import (
     Lexicon,
     Words,
@@ -31,6 +32,7 @@ from eara_nb.entities._lexicon import (
     unpack,
 )
 from ._spans import NO_ENTITY, ReadySpans, Span, check_type, longest_first, read_spans
+from ._umls import umls_source
 
 # %% ../../nbs/6_words/03_tagger.ipynb #30ab2215
 _MONTH = (
@@ -267,6 +269,7 @@ _PATH = (str, os.PathLike)
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "obo": ((*_PATH, Iterable), "a path, a list of paths, or a mapping from path to type"),
     "terms": ((*_PATH, Mapping, NoneType), "a path, or a mapping from term to type"),
+    "umls": ((*_PATH, NoneType), "a folder"),
     "model": ((*_PATH, NoneType), "a folder, or a name on the model hub"),
     "spans": ((*_PATH, Mapping, NoneType), "a path, or a mapping from text to spans"),
     "labels": ((Mapping, NoneType), "a mapping from label to type"),
@@ -293,7 +296,7 @@ def _all_types(own: Iterable[str]) -> tuple[str, ...]:
     return types
 
 # %% ../../nbs/6_words/03_tagger.ipynb #dd01a12a
-_STATE_VERSION = 1  # raise it when folding or a pattern changes: a state holds names, and the rules are code
+_STATE_VERSION = 2  # raise it when folding or a pattern changes: a state holds names, and the rules are code
 _DAMAGED = "The stored tagger is damaged. Restore it from a copy."
 
 
@@ -309,7 +312,7 @@ _Ontologies = PathLike | Iterable[PathLike] | Mapping[PathLike, str]
 
 
 def _compile(
-    defaults: bool, mesh: bool, obo: _Ontologies, types: Sequence[str]
+    defaults: bool, mesh: bool, obo: _Ontologies, umls: PathLike | None, types: Sequence[str]
 ) -> tuple[dict[str, str], dict[str, str]]:
     "Entries and resources. Asked-for sources add names, and leave the types of the default ones alone."
     sources = default_sources() if defaults else []
@@ -319,7 +322,8 @@ def _compile(
         if (kind := obo[path] if isinstance(obo, Mapping) else None) is not None:
             check_type(kind, types, str(path))
         sources.append(obo_source(path, kind))
-    return compile_sources([*sources, mesh_source()] if mesh else sources)
+    sources += [mesh_source()] if mesh else []
+    return compile_sources(sources if umls is None else [*sources, umls_source(umls)])
 
 # %% ../../nbs/6_words/03_tagger.ipynb #579433ad
 class Tagger:
@@ -329,7 +333,7 @@ class Tagger:
     mapping from term to type. `model` names a token-classification model, and `labels` maps its labels to types.
     `spans` maps texts to ready spans, or is a JSON file, a cTAKES XMI file or a folder of those from cTAKES.
     `defaults=False` leaves out the built-in lists and patterns. `types` names entity types of your own, which these
-    sources may then use. `resources` gives the hash of each source.
+    sources may then use. `umls` is a folder with `MRCONSO.RRF` and `MRSTY.RRF`. `resources` gives each source's hash.
     """
 
     def __init__(
@@ -342,16 +346,17 @@ class Tagger:
         defaults: bool = True,
         labels: Mapping[str, str] | None = None,
         types: Sequence[str] = (),
+        umls: PathLike | None = None,
     ) -> None:
         check_switches(mesh=mesh, defaults=defaults)
-        _check_kinds(obo=obo, terms=terms, model=model, spans=spans, labels=labels, types=types)
+        _check_kinds(obo=obo, terms=terms, model=model, spans=spans, labels=labels, types=types, umls=umls)
         if labels and model is None:
             raise InputError("labels maps a model's labels to types, so it needs model= too.")
-        self._types = _all_types(types)
+        self._types, self._version = _all_types(types), _STATE_VERSION
         own = {} if terms is None else read_terms(terms, self._types)
         self._ready = {} if spans is None else read_spans(spans, self._types)
         self._model = None if model is None else _ModelTagger(os.fspath(model), labels or {}, self._types)
-        entries, self.resources = _compile(defaults, mesh, obo, self._types)
+        entries, self.resources = _compile(defaults, mesh, obo, umls, self._types)
         self._terms, self._lexicon, self._patterns = Lexicon(own), Lexicon(entries), bool(defaults)
         self._spans_only = not (own or entries or self._model)
         if self._spans_only and not self._ready:
@@ -369,7 +374,7 @@ class Tagger:
             found = _overlay(found, self._terms.find(words))
         if self._model:
             found = _overlay(found, self._model(text))
-        names = list(self._lexicon.find(words))
+        names = [s for s in self._lexicon.find(words) if self._version == 1 or not is_plain_word(text, s.start, s.end)]
         if self._patterns:
             names += [*_pattern_spans(text), *_shape_spans(words)]
             names = [*_compound_spans(text, names), *names]  # at equal length, the earlier in this list wins
@@ -386,7 +391,7 @@ class Tagger:
         if self._model or self._ready:
             return None
         names = {"lexicon": pack(self._lexicon.table), "terms": pack(self._terms.table)}
-        state = {"version": _STATE_VERSION, "patterns": self._patterns, "resources": dict(self.resources), **names}
+        state = {"version": self._version, "patterns": self._patterns, "resources": dict(self.resources), **names}
         return state if self._types == TYPES else state | {"types": list(self._types[len(TYPES) :])}
 
     @classmethod
@@ -394,12 +399,12 @@ class Tagger:
         "The tagger that gave this `state`. It reads no file and no other package."
         if not isinstance(state, Mapping) or not {"version", "patterns", "resources"} <= set(state):
             raise InputError(_DAMAGED)
-        if state["version"] != _STATE_VERSION:
+        if state["version"] not in range(1, _STATE_VERSION + 1):
             raise InputError(
                 f"The stored tagger has version {state['version']}, not {_STATE_VERSION}. Upgrade eara_nb."
             )
         tagger = cls.__new__(cls)
-        tagger._types = _all_types(state.get("types", ()))
+        tagger._types, tagger._version = _all_types(state.get("types", ())), state["version"]
         tagger._terms, tagger._lexicon = (
             _stored_lexicon(state.get(part), tagger._types) for part in ("terms", "lexicon")
         )

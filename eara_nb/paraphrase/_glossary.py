@@ -110,7 +110,7 @@ def _sources(
         yield _Source("wiktionary", file_hash(wiktionary), entries)
 
 # %% ../../nbs/6_words/08_glossary.ipynb #d797724b
-_STATE_VERSION = 1
+_STATE_VERSION = 2  # version 1 took every word in capitals for an abbreviation
 
 
 def _saved_meanings(terms: Mapping[str, Mapping[str, list[str]]]) -> Iterator[tuple[str, Meaning]]:
@@ -164,7 +164,8 @@ class Glossary:
         terms: dict[str, dict[str, list[str]]] = {}
         for key, (paraphrase, source) in self._finder.meanings.items():
             terms.setdefault(source, {}).setdefault(paraphrase, []).append(key)
-        return {"version": _STATE_VERSION, "resources": self.resources, "threshold": self._threshold, "terms": terms}
+        version = _STATE_VERSION if self._finder.wary else 1
+        return {"version": version, "resources": self.resources, "threshold": self._threshold, "terms": terms}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
@@ -174,7 +175,7 @@ class Glossary:
             if state["version"] > _STATE_VERSION:
                 raise InputError("The saved glossary is from a later release. Upgrade eara_nb.")
             glossary._resources, glossary._threshold = dict(state["resources"].items()), state["threshold"]
-            glossary._finder = TermFinder(dict(_saved_meanings(state["terms"])))
+            glossary._finder = TermFinder(dict(_saved_meanings(state["terms"])), wary=state["version"] > 1)
         except (KeyError, TypeError, AttributeError):
             raise InputError("The saved glossary is damaged. Restore it from a copy.") from None
         return glossary

@@ -16,6 +16,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from ..data._files import InputError
+from ..entities._capitals import is_plain_word
 from ..entities._lexicon import fold
 from ..entities._spans import Span
 from ..prompts._paraphrases import bracketed, insert_paraphrases
@@ -168,10 +169,10 @@ Meaning = tuple[str, str]  # a paraphrase and its source
 
 
 class TermFinder:
-    "Finds where to explain terms. `meanings` is keyed by `term_key`."
+    "Finds where to explain terms. `meanings` is keyed by `term_key`. With `wary`, a plain word in capitals is no term."
 
-    def __init__(self, meanings: Mapping[str, Meaning]) -> None:
-        self.meanings = meanings
+    def __init__(self, meanings: Mapping[str, Meaning], wary: bool = True) -> None:
+        self.meanings, self.wary = meanings, wary
         phrases = (key.split(" ") for key in meanings if " " in key)
         self._openings = {" ".join(tokens[:n]).lower() for tokens in phrases for n in range(1, len(tokens))}
 
@@ -196,7 +197,7 @@ class TermFinder:
     def __call__(self, text: str) -> list[Insertion]:
         found, known, done = [], set(), 0
         for start, end, (paraphrase, source) in self._matches(text):
-            if start < done:
+            if start < done or (self.wary and source != "user" and is_plain_word(text, start, end)):
                 continue
             if paraphrase and not (_JOINED_BEFORE.match(text, start) or _JOINED_AFTER.match(text, end)):
                 if until := _explained_until(text, start, end, paraphrase, done):
