@@ -40,7 +40,7 @@ def test_with_no_labels_it_is_the_checkpoints_answer_shifted(nli):
     with torch.no_grad():
         logits = transformers.AutoModelForSequenceClassification.from_pretrained(nli)(**inputs).logits.numpy()
     model = PromptModel(backbone=nli, paraphrases=False)
-    expected = softmax((logits[:, [1, 2, 0]] + [0, 0.5, -2]) / 2.5, 1)
+    expected = softmax((logits[:, [1, 2, 0]] + [0, 1, -2]) / 2.5, 1)
     assert model.classes_.tolist() == ["contradiction", "entailment", "neutral"]
     assert model.predict_proba(TEXTS[:4]) == pytest.approx(expected, abs=1e-4)
     assert not is_classifier(model)  # its labels may yet be scores
@@ -53,9 +53,11 @@ def test_with_no_labels_it_is_the_checkpoints_answer_shifted(nli):
 def test_it_is_judged_under_any_usual_names_but_not_under_numbers(nli):
     model = PromptModel(backbone=nli, paraphrases=False)
     other = PAIRS["label"].map({"entailment": "SUPPORT", "neutral": "NOTENOUGHINFO", "contradiction": "Refutes"})
-    assert model.evaluate(TEXTS, other) == model.evaluate(PAIRS)
+    report = model.evaluate(TEXTS, other)
+    assert report == model.evaluate(PAIRS) and report["accuracy"] == (model.predict(PAIRS) == PAIRS["label"]).mean()
+    assert {name: each["n"] for name, each in report["by_class"].items()} == PAIRS["label"].value_counts().to_dict()
     for unclear in ([0, 1], ["not entailment", "entailment"]):
-        with pytest.raises(InputError, match="row 1: unknown label.*label_words"):
+        with pytest.raises(InputError, match=r"row 1: unknown label.*label_words"):
             model.evaluate(TEXTS[:2], unclear)
 
 

@@ -61,8 +61,9 @@ class Cloze(Network):
 # %% ../../nbs/3_models/06_prompt_network.ipynb #fcbf1780
 _USUAL = {
     "Yes": "entailment, entails, entailed, supports, support, supported, yes, true, 1",
-    "No": "contradiction, contradicts, contradict, contradicted, not entailment, refutes, refute, refuted, no, false, 0",
-    "maybe": "neutral, maybe, unknown, unsure, unclear, uncertain, not enough info, not enough information, no evidence, nei",
+    "No": "contradiction, contradicts, contradict, not entailment, refutes, refute, refuted, no, false, 0",
+    "maybe": "neutral, maybe, unknown, unsure, unclear, uncertain, not enough info, not enough information, "
+    "no evidence, nei",
 }
 _WORD_OF = {name.replace(" ", ""): word for word, names in _USUAL.items() for name in names.split(", ")}
 

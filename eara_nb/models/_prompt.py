@@ -48,6 +48,7 @@ from ._evaluation import evaluate_result, majority
 from ._held_out import calibrate, calibrated, copies_to_average, error_bands, parts_of
 from eara_nb.models._inference import (
     INFERENCE_MODEL,
+    MEDIUM_INFERENCE_MODEL,
     SMALL_INFERENCE_MODEL,
     SOFTENING,
     WORDS,
@@ -393,7 +394,8 @@ class PromptModel(PairModel):
         return Plan(settings, labels, self.backbone or usual, self.template, words, self._sentence_encoder(settings))
 
     def _frozen_plan(self, labels: Scores | Classes, words: tuple[str, ...]) -> Plan[Settings]:
-        settings = replace(settings_of(self), symmetric=False, epochs=0)
+        explain = (self.settings or {}).get("explain", "bridges")
+        settings = replace(settings_of(self), symmetric=False, epochs=0, explain=explain)
         backbone, second = self.backbone or INFERENCE_MODEL, self._sentence_encoder(settings)
         return Plan(settings, labels, backbone, self.template, words, second, frozen=True)
 
@@ -419,7 +421,7 @@ class PromptModel(PairModel):
 
     def _sentence_encoder(self, settings: Settings) -> PathLike | None:
         # Someone who names a backbone may be offline, and gets a second one only by asking.
-        ours = self.backbone in (None, INFERENCE_MODEL, SMALL_INFERENCE_MODEL)
+        ours = self.backbone in (None, INFERENCE_MODEL, MEDIUM_INFERENCE_MODEL, SMALL_INFERENCE_MODEL)
         wanted = ours and settings.folds > 1 if self.companion is None else self.companion
         if not wanted:
             return None

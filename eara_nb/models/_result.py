@@ -30,7 +30,7 @@ from ..entities._spans import TaggerLike
 from ._cloze import LinearProbe, usual_word
 from ._doubts import warn_of_unreadable
 from ._held_out import Bands, calibrated, intervals
-from ._inference import WORDS, FrozenNetwork, Judge, members_of, shares
+from ._inference import WORDS, FrozenNetwork, Judge, contradicts, members_of, shares
 from ._inputs import Network, Reader, outputs_of, source_of, texts_of, warn_of_cuts
 from ..paraphrase._terms import GlossaryLike
 from ..prompts import expected_score, score_targets
@@ -112,8 +112,8 @@ def check_known(pairs: pd.DataFrame, classes: Sequence[Label], advice: str = "")
 def _inference_class(label: Label) -> Label:
     "One of `WORDS`, if `label` is another name for it. A No that may stand for neutral too, as 0 does, is none."
     word = usual_word(label)
-    held = members_of([label, "entailment"], [word or "", "Yes"])[0]
-    return list(WORDS)[held.argmax()] if word and (word != "No" or held.sum() == 1) else label
+    name = {usual: name for name, usual in WORDS.items()}.get(word or "", label)
+    return label if word == "No" and not contradicts(label) else name
 
 
 @dataclass(frozen=True)
