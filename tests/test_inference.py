@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from scipy.special import softmax
 from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
 
-from eara_nb import InputError, PromptModel, load_dataset, load_model
+from eara_nb import InputError, PromptModel, load_dataset, load_model, read_pairs
 from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._toys import toy_checkpoint
 from eara_nb.models._inference import windows
@@ -137,3 +138,10 @@ def test_windows_fit_and_lose_nothing(toy, lengths, room, stop):
     assert set("".join(sentences)) <= set(" ".join(parts)) | {" "}
     short = [sentence for sentence, length in zip(sentences, lengths, strict=True) if length < room // 2]
     assert all(any(sentence in part for part in parts) for sentence in short)
+
+
+@pytest.mark.slow
+def test_the_default_gets_the_known_cases_right_before_and_after_training():
+    cases, model = read_pairs(Path(__file__).parent / "cases/inference.csv"), PromptModel()
+    assert model.predict(cases).tolist() == cases["label"].tolist()
+    assert model.fit(PAIRS).predict(cases.tail(3)).tolist() == cases["label"].tail(3).tolist()

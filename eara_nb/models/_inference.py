@@ -166,9 +166,9 @@ def windows(evidence: Pieces, room: int) -> Iterator[str]:
 
     first = 0
     while first + room < len(starts):
-        yield text[starts[first] : starts[last_stop(first + room // 2, first + room)]]
+        yield text[starts[first] : starts[last_stop(first + room // 2, first + room)]].strip()
         first = last_stop(first + room // 4, first + max(room // 2, 1))
-    yield text[starts[first] :] if first else text
+    yield text[starts[first] :].strip() if first else text
 
 
 def _urgency(logits: Floats) -> tuple[int, float]:
