@@ -182,8 +182,8 @@ def test_half_precision_weights_load_as_full(toy, tmp_path):
         ("pytorch_model.bin", lambda path: path.write_bytes(path.read_bytes()[:9000]), "cannot be read"),
         ("pytorch_model.bin", lambda path: torch.save({"weight": Path("any object")}, path), "more than weights"),
         ("config.json", lambda path: path.write_text("{"), "cannot be read"),
-        ("config.json", lambda path: path.write_text('{"model_type": "modernbert"}'), "family modernbert"),
-        ("config.json", lambda path: path.write_text('{"architectures": ["DebertaModel"]}'), "family deberta"),
+        ("config.json", lambda path: path.write_text('{"model_type": "newer"}'), "family newer"),
+        ("config.json", lambda path: path.write_text('{"position_embedding_type": "relative_key"}'), "positions"),
     ],
 )
 def test_broken_folders_are_refused(toy, tmp_path, file, damage, cause):

@@ -72,5 +72,5 @@ def test_a_newer_model_asks_for_an_upgrade(tmp_path):
 def test_no_network_says_what_to_do(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(InputError, match="Check the name and the network, or give a local folder"):
+    with pytest.raises(InputError, match=r"cannot be reached.*or give a local folder"):
         SimilarityModel(backbone="eara-tests/never-cached").fit(load_dataset("sample"))

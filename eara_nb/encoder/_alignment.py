@@ -76,6 +76,10 @@ def _measure(logits: Tensor, batch: Batch, settings: Alignment, loss: Regularize
 def regularizer(settings: Alignment, shape: Architecture, loss: Regularizer | None = None) -> AttentionHook:
     "The `AttentionHook` that makes `encode` return L_align, or the mean of a user's `loss`."
     layer, heads = settings.align_layer, settings.align_heads or ()
+    if not shape.heads:
+        raise InputError("This backbone does not show its attention, so it cannot be aligned. Turn alignment off.")
+    if shape.config and settings.align_to == "logits":
+        raise InputError("align_to is logits, and this backbone shows only its attention's probabilities.")
     if not 1 <= abs(layer) <= shape.layers:
         raise InputError(f"align_layer is {layer}, and this backbone has layers 1 to {shape.layers}.")
     if not all(1 <= head <= shape.heads for head in heads):

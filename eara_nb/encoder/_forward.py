@@ -4,15 +4,15 @@
 
 # %% auto #0
 __all__ = ['BUCKETS', 'ACTIVATIONS', 'Watcher', 'Batch', 'collate', 'by_length', 'collate_group', 'Architecture', 'Encoder',
-           'AttentionHook', 'Encoded', 'encode', 'encode_focus', 'padded_states', 'layer_means', 'half_type',
-           'fast_type', 'sped_up']
+           'AttentionHook', 'Encoded', 'encode', 'encode_focus', 'padded_states', 'sentence_vectors', 'layer_means',
+           'half_type', 'fast_type', 'sped_up']
 
 # %% ../../nbs/7_engine/02_forward.ipynb #ade84504
 import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeVar, cast
@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ._pooling import SentencePooling, Steps, vector_width
 from ._tokens import Row
 
 # %% ../../nbs/7_engine/02_forward.ipynb #f4230e57
@@ -228,6 +229,15 @@ class Architecture:
     attention_dropout: float = 0.1
     relative: bool = False  # whether attention has MPNet's term for the distance between two tokens
     span: int = 0  # DeBERTa's buckets of distance in each direction, which take the place of absolute positions
+    pooling: Steps | None = field(default=None, hash=False)  # how a sentence's vector is made, if not as the mean
+    config: dict[str, Any] | None = field(default=None, hash=False, repr=False)  # transformers', if that runs the model
+    mean_focus: bool = False  # its classifier reads the tokens' mean, which then stands in for the first token
+    unpadded: bool = False  # padding would change its states, so each row is encoded alone
+
+    @property
+    def vector_width(self) -> int:
+        "The length of a sentence's vector."
+        return vector_width(self.width, self.pooling)
 
 # %% ../../nbs/7_engine/02_forward.ipynb #0a9b2178
 def _apart(packed: Tensor, batches: Sequence[Batch]) -> Sequence[Tensor]:
@@ -319,6 +329,7 @@ class Encoder(nn.Module):
         self.distance_vectors = _DistanceVectors(shape) if shape.span else None
         self.norm = nn.LayerNorm(shape.width, shape.epsilon)
         self.layers = nn.ModuleList(_Layer(shape) for _ in range(shape.layers))
+        self.pooling = SentencePooling(shape.width, shape.pooling)
 
     @property
     def device(self) -> torch.device:
@@ -326,6 +337,16 @@ class Encoder(nn.Module):
 
     def dropout(self, x: Tensor) -> Tensor:
         return _dropout(x, self.shape.dropout * self.training)
+
+    def word_table(self) -> nn.Module:
+        return self.words
+
+    def top_layers(self, count: int) -> list[nn.Module]:
+        return list(self.layers)[-count:]
+
+    def at_focus(self, x: Tensor, batch: Batch) -> Tensor:
+        "`(tokens, width)` to `(rows, width)`."
+        return x[batch.focus]
 
     def _relatives(self, length: int) -> Sequence[_Relative]:
         "Each layer's term for distance."
@@ -373,15 +394,18 @@ class Encoded(NamedTuple):
     states: Tensor  # (tokens, width), or (rows, width) for the focus alone
     starts: list[int]  # where each row begins in `states`
     measured: Tensor
+    pooling: SentencePooling  # the encoder's
 
 # %% ../../nbs/7_engine/02_forward.ipynb #aa37c856
-def _groups(rows: Sequence[Row], device: torch.device) -> Iterator[tuple[list[int], list[Batch]]]:
+def _groups(rows: Sequence[Row], encoder: Encoder) -> Iterator[tuple[list[int], list[Batch]]]:
     "The positions of rows that are encoded together, and their batches."
     # glibc hands freed memory back to the system, and faults it in again at every layer, until it has once seen a
     # block this large come and go. The block is never touched, so it costs nothing.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     # A CPU is fastest while a group's activations stay in its cache; a GPU wants large groups.
-    for group in by_length([len(row.ids) for row in rows], 1024 if device.type == "cpu" else 16384):
+    device = encoder.device
+    budget = 1 if encoder.shape.unpadded else 1024 if device.type == "cpu" else 16384
+    for group in by_length([len(row.ids) for row in rows], budget):
         yield group, collate_group([rows[i] for i in group], device)
 
 
@@ -391,19 +415,19 @@ def encode(
     "Run `encoder` on `rows`, at least one."
     parts, starts, filled = [], [0] * len(rows), 0
     measured = torch.zeros((), device=encoder.device)
-    for group, batches in _groups(rows, encoder.device):
+    for group, batches in _groups(rows, encoder):
         states, logits = encoder(batches, hook.layer if hook else None, focus_only)
         parts.append(states)
         if hook:
             measured = measured + torch.cat(list(map(hook.measure, logits, batches))).sum() / len(rows)
         for i in group:
             starts[i], filled = filled, filled + (1 if focus_only else len(rows[i].ids))
-    return Encoded(torch.cat(parts), starts, measured)
+    return Encoded(torch.cat(parts), starts, measured, encoder.pooling)
 
 # %% ../../nbs/7_engine/02_forward.ipynb #1587a61f
 def encode_focus(encoder: Encoder, rows: Sequence[Row], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
     "The state at each row's focus, `(rows, width)` and in order, and the mean of the hook's values."
-    states, starts, measured = encode(encoder, rows, focus_only=True, hook=hook)
+    states, starts, measured, _ = encode(encoder, rows, focus_only=True, hook=hook)
     return states.index_select(0, torch.tensor(starts).to(states.device, non_blocking=True)), measured
 
 
@@ -413,16 +437,24 @@ def padded_states(encoded: Encoded, rows: Sequence[Row], chosen: Sequence[int]) 
     tokens = torch.tensor([t for i in chosen for t in range(encoded.starts[i], encoded.starts[i] + len(rows[i].ids))])
     return batch.pad(encoded.states.index_select(0, tokens.to(batch.ids.device, non_blocking=True))), batch
 
+
+def sentence_vectors(encoded: Encoded, rows: Sequence[Row], chosen: Sequence[int]) -> Tensor:
+    "A unit vector for each of the `chosen` rows, pooled as the backbone declares."
+    states, batch = padded_states(encoded, rows, chosen)
+    return cast(Tensor, encoded.pooling(states, batch.real))
+
 # %% ../../nbs/7_engine/02_forward.ipynb #1bbd4b42
-def _focus_and_mean(x: Tensor, batches: Sequence[Batch]) -> Tensor:
+def _focus_and_mean(encoder: Encoder, x: Tensor, batches: Sequence[Batch]) -> Tensor:
     "`(tokens, width)` to `(rows, 2, width)`."
     parts = zip(_apart(x.float(), batches), batches, strict=True)
-    return torch.cat([torch.stack([p[b.focus], b.pad(p).sum(1) / b.real.sum(1, keepdim=True)], 1) for p, b in parts])
+    return torch.cat(
+        [torch.stack([encoder.at_focus(p, b), b.pad(p).sum(1) / b.real.sum(1, keepdim=True)], 1) for p, b in parts]
+    )
 
 
 def _group_means(encoder: Encoder, batches: Sequence[Batch]) -> Tensor:
     layers: list[Tensor] = []
-    encoder(batches, watch=lambda x: layers.append(_focus_and_mean(x, batches)))
+    encoder(batches, watch=lambda x: layers.append(_focus_and_mean(encoder, x, batches)))
     return torch.stack(layers, 1)
 
 
@@ -430,7 +462,7 @@ def layer_means(encoder: Encoder, rows: Sequence[Row], first_layer: int = 0) -> 
     "`(rows, layers, 2, width)`: from the layer of index `first_layer` on, the focus's state and the tokens' mean."
     layers = len(range(encoder.shape.layers)[first_layer:])
     means = torch.empty(len(rows), layers, 2, encoder.shape.width, device=encoder.device)
-    for group, batches in _groups(rows, encoder.device):
+    for group, batches in _groups(rows, encoder):
         means[group] = _group_means(encoder, batches)[:, first_layer:]
     return means
 
@@ -482,8 +514,9 @@ def sped_up(module: _Module, dtype: torch.dtype | None = None) -> _Module:
     "A copy of `module`, for scoring, whose encoder multiplies in `dtype`, by default the fastest. Weights are shared."
     (encoder,) = (part for part in module.modules() if isinstance(part, Encoder))
     dtype = dtype or fast_type(encoder.device)
-    if dtype == torch.float32:
-        warnings.warn("This CPU has no faster mode, so scoring stays in 32 bits.", stacklevel=2)
+    if dtype == torch.float32 or (dtype == torch.int8 and encoder.shape.config):
+        lacking, dtype = "CPU" if dtype == torch.float32 else "family of backbone", torch.float32
+        warnings.warn(f"This {lacking} has no faster mode, so scoring stays in 32 bits.", stacklevel=2)
     # deepcopy takes what its memo holds in place of a copy.
     memo: dict[int, Any] = {id(weight): weight for weight in module.state_dict(keep_vars=True).values()}
     if dtype == torch.int8:

@@ -12,7 +12,7 @@ from tokenizers.models import Unigram
 
 from ..data._files import InputError
 from ..eara._matrix import OUTSIDE, SEPARATOR, START
-from ._tokens import Pieces, Row, Vocabulary, make_room
+from ._tokens import Pieces, Row, Vocabulary, make_room, room_in
 from ..prompts._templates import SENTENCE_ENDS, Template, label_tokens
 
 # %% ../../nbs/7_engine/06_templates.ipynb #10e15396
@@ -45,8 +45,12 @@ class TokenTemplate:
     def row(self, first: Pieces, second: Pieces, max_length: int) -> Row:
         "The filled template, focused on its mask."
         frame = self.vocabulary.frame
-        kept, cut = make_room([first, second], max_length - 3 - sum(map(len, self.fixed)))
-        ids, types, focus = [frame.start, *self.fixed[0]], [START] + [OUTSIDE] * len(self.fixed[0]), 0
+        kept, cut = make_room([first, second], room_in(frame, max_length) - 1 - sum(map(len, self.fixed)))
+        ids, types, focus = (
+            [*frame.start, *self.fixed[0]],
+            [START] * len(frame.start) + [OUTSIDE] * len(self.fixed[0]),
+            0,
+        )
         for slot, after in zip(self.template.slots, self.fixed[1:], strict=True):
             if slot == "mask":
                 focus, ids, types = len(ids), [*ids, self.mask], [*types, START]
@@ -57,4 +61,5 @@ class TokenTemplate:
                 if ended and self.vocabulary.tokens(after[:1]) == ["."]:
                     after = after[1:]  # no doubled full stop
             ids, types = ids + after, types + [OUTSIDE] * len(after)
-        return Row((*ids, frame.end), (0,) * (len(ids) + 1), (*types, SEPARATOR), focus, cut)
+        ids, types = [*ids, *frame.end], types + [SEPARATOR] * len(frame.end)
+        return Row(tuple(ids), (0,) * len(ids), tuple(types), focus, cut)

@@ -10,7 +10,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -94,7 +94,7 @@ def _training_words(encoder: Encoder, words: Iterable[int]) -> Iterator[None]:
 # %% ../../nbs/7_engine/08_training.ipynb #600f1d86
 @contextmanager
 def _training_top(encoder: Encoder, layers: int) -> Iterator[None]:
-    encoder.requires_grad_(False).layers[-layers:].requires_grad_(True)
+    nn.ModuleList(encoder.requires_grad_(False).top_layers(layers)).requires_grad_(True)
     try:
         yield
     finally:
@@ -116,9 +116,10 @@ def _mixed_precision(encoder: Encoder) -> Iterator[torch.amp.GradScaler]:
 
 def _optimizer(network: nn.Module, schedule: Schedule) -> torch.optim.AdamW:
     groups: dict[tuple[float, float], list[Tensor]] = {}
+    words = set(cast(Encoder, network.encoder).word_table().parameters())
     for name, weight in network.named_parameters():
         rate = None if name.startswith("encoder.") else schedule.head_learning_rate
-        decays = weight.ndim > 1 and not name.startswith("encoder.words")  # not biases, norms or words
+        decays = weight.ndim > 1 and weight not in words  # not biases, norms or words
         groups.setdefault((rate or schedule.learning_rate, schedule.weight_decay * decays), []).append(weight)
     return torch.optim.AdamW(
         [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()], fused=True
@@ -251,7 +252,9 @@ def train(
     total = schedule.epochs * per_epoch if schedule.steps is None else schedule.steps
     assert not (encoder.shared and total), "training would change the backbone's own weights"
     layers = schedule.tuned_layers
-    tuning = _training_top(encoder, layers) if layers else _training_words(encoder, task.words)
+    # transformers may scale its table of words, or tie it to others, so there the whole of it is trained.
+    whole = nullcontext() if encoder.shape.config else _training_words(encoder, task.words)
+    tuning = _training_top(encoder, layers) if layers else whole
 
     with tuning, _mixed_precision(encoder) as scaler:
         weights: dict[str, Tensor] = {name: w for name, w in network.named_parameters() if w.requires_grad}

@@ -135,7 +135,7 @@ class BiEncoder(Network):
     ) -> None:
         super().__init__(encoder, vocabulary, max_length)
         self.concept_table, self.concepts, self.clashes = concept_table, concepts, clashes
-        columns = sum(_NARROW) + 2 * encoder.shape.width
+        columns = sum(_NARROW) + 2 * encoder.shape.vector_width
         for name, size in (("centre", 3), ("spread", 3), ("head", columns), ("bias", 1)):
             self.register_buffer(name, torch.ones(size))
 

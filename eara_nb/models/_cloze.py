@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from ..data._files import Cache
 from ..data._metrics import Floats
 from ..encoder._backbones import Backbone
-from ..encoder._embeddings import mean_vector
-from ..encoder._forward import ACTIVATIONS, AttentionHook, Encoder, encode, encode_focus, padded_states
+from ..encoder._forward import ACTIVATIONS, AttentionHook, Encoder, encode, encode_focus, sentence_vectors
 from ..encoder._templates import TokenTemplate
 from ..encoder._tokens import Row, Vocabulary, single_row
 from ._bi_encoder import fit_ridge, scaled
@@ -98,7 +97,7 @@ class LinearProbe(Network):
     def __init__(self, encoder: Encoder, vocabulary: Vocabulary, max_length: int, words: int) -> None:
         super().__init__(encoder, vocabulary, max_length)
         self.vocabulary, self.outputs = vocabulary, words
-        self.register_buffer("head", torch.zeros(1 + 2 * encoder.shape.width, words))
+        self.register_buffer("head", torch.zeros(1 + 2 * encoder.shape.vector_width, words))
         self.register_buffer("bias", torch.zeros(words))
 
     def rows(self, pair: Pair) -> list[Row]:
@@ -111,7 +110,7 @@ class LinearProbe(Network):
         rows = list(place)
         encoded = encode(self.encoder, rows)
         groups = np.array_split(np.arange(len(rows)), len(rows) // 64 + 1)
-        vectors = torch.cat([mean_vector(padded_states(encoded, rows, group.tolist())[0]) for group in groups])
+        vectors = torch.cat([sentence_vectors(encoded, rows, group.tolist()) for group in groups])
         a, b = vectors[self.tensor(sides).long()].unbind(1)
         return torch.cat([(a * b).sum(1, keepdim=True), a, b], dim=1)
 
@@ -126,7 +125,7 @@ def fit_probe(probe: LinearProbe, pairs: Sequence[Pair], targets: Floats, symmet
     "Fit the head to `targets`, as `(pairs, words)`, and return its held-out guesses."
     chunks = [probe.features(pairs[i : i + 1024]) for i in range(0, len(pairs), 1024)]
     features = torch.cat(chunks).double().cpu().numpy()
-    cosine, a, b = np.split(features, [1, 1 + probe.encoder.shape.width], axis=1)
+    cosine, a, b = np.split(features, [1, 1 + probe.encoder.shape.vector_width], axis=1)
     size = float(np.sqrt(targets.var(0).mean()))
     vectors = [scaled(each, 0.4 * size) for each in ([a + b] if symmetric else [a, b])]
     fitted = fit_ridge([scaled(cosine, 0.6 * size), *vectors], targets, noise=0.85 * size)

@@ -21,7 +21,7 @@ from ..data._files import PathLike
 from ..data._metrics import Floats, by_class, class_report, score_report
 from ..data._pairs import as_pairs
 from ..data._splits import warn_of_leaks
-from ..encoder._backbones import load_backbone
+from ..encoder._backbones import PREFIX, load_backbone
 from ..encoder._embeddings import embed, inverse_frequency, spelling_cosine, spelling_counts
 from ._inputs import correlation
 from ._result import Classes, FitResult
@@ -62,10 +62,11 @@ def at_hand(name: str | None) -> Path | None:
 
     with suppress(OSError, ValueError):  # an InputError is a ValueError: the folder may be incomplete by now
         if name:
+            name, mark, prefix = name.partition(PREFIX)
             if not Path(name).is_dir():
                 name = snapshot_download(name, allow_patterns="config.json", local_files_only=True)
-            load_backbone(Path(name))
-            return Path(name)
+            load_backbone(folder := Path(name + mark + prefix))
+            return folder
     return None
 
 # %% ../../nbs/7_engine/13_evaluation.ipynb #13c0aaf3

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..eara._matrix import CODES, FIRST_ENTITY, OUTSIDE, mark_tokens
-from ..encoder._forward import Encoded
-from ..encoder._tokens import Frame, Pieces, Row, make_room, single_row
+from ..encoder._forward import Encoded, sentence_vectors
+from ..encoder._tokens import Frame, Pieces, Row, make_room, room_in, single_row
 from ..entities._clashes import Facts, facts_of
 from ..entities._concepts import ConceptTable
 
@@ -39,7 +39,7 @@ class Sentence(NamedTuple):
 
 def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max_length: int) -> Sentence:
     "Only the words that fit in `max_length` tokens count."
-    (kept,), _ = make_room([pieces], max_length - 2)
+    (kept,), _ = make_room([pieces], room_in(frame, max_length))
     words = concept_table(kept.text[: kept.offsets[-1][1]] if kept.ids else "")
     marks = mark_tokens(kept.offsets, ((word.start, word.end, number) for number, word in enumerate(words, 1)))
     types = {mark: kind for mark, kind in zip(marks, kept.types, strict=True) if mark}
@@ -47,7 +47,7 @@ def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max
     named = [kind >= FIRST_ENTITY and kind != CODES["predicate"] for kind in types.values()]
     return Sentence(
         single_row(pieces, frame, max_length),
-        [0, *(place[mark] for mark in marks), 0],
+        [0] * len(frame.start) + [place[mark] for mark in marks] + [0] * len(frame.end),
         [word.key for word in words],
         [word.weight * (EMPHASIS if entity else 1) for word, entity in zip(words, named, strict=True)],
         list(types.values()),
@@ -83,6 +83,9 @@ def sides_of(encoded: Encoded, sentences: Sequence[Sentence], starts: Sequence[i
     sums = states.new_zeros(len(sentences) * width, states.shape[1])
     sums = sums.index_add(0, torch.tensor(slots).to(device), states).unflatten(0, (-1, width))
     whole, meanings = F.normalize(sums.sum(1), dim=-1), F.normalize(sums[:, 1:], dim=-1)  # slot 0 is for no word
+    if encoded.pooling.steps:  # the backbone declares more than the mean
+        rows = [each.row for each in sentences]
+        whole = sentence_vectors(encoded._replace(starts=list(starts)), rows, range(len(rows)))
 
     def padded(field: str, blank: object) -> list[Any]:
         return [value for each in sentences for value in [*getattr(each, field), *[blank] * width][: width - 1]]

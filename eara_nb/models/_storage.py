@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from ..data._files import InputError, PathLike, atomic_folder, check_files, hash_files, read_record, write_record
 from ..encoder._embeddings import choose_device
-from ..encoder._forward import Architecture, Encoder
+from ..encoder._families import new_encoder
+from ..encoder._forward import Architecture
 from ..encoder._tokens import Frame, Vocabulary
 from ..entities._concepts import ConceptTable
 from ..entities._spans import TaggerLike
@@ -49,7 +50,7 @@ from ..paraphrase._terms import GlossaryLike
 # %% ../../nbs/7_engine/12_storage.ipynb #931f8db8
 MODEL_VERSION = 2  # the newest. A model gets the oldest that can hold it, so that older releases open what they can
 _FIRST_FAMILIES = ("bert", "roberta", "distilbert", "mpnet")  # those of version 1
-_LATER_FIELDS = ("span",)  # of an architecture, since version 2
+_LATER_FIELDS = {"span", "pooling", "config", "mean_focus", "unpadded", "focus_last", "prefix"}  # since version 2
 _SECOND = "companion"  # the stored name of a prompt model's sentence encoder
 _CONCEPTS = "wordbook"  # and of the concept table
 
@@ -61,13 +62,19 @@ def _write_weights(
     weights = {name: weight.cpu().contiguous() for name, weight in module.state_dict().items()}
     save_file(weights, folder / f"{prefix}weights.safetensors")
     vocabulary.tokenizer.save(str(folder / f"{prefix}tokenizer.json"), pretty=False)
-    sizes = {name: value for name, value in asdict(shape).items() if value or name not in _LATER_FIELDS}
-    return {"architecture": sizes, "frame": asdict(vocabulary.frame)}
+    sizes, frame = (
+        {name: value for name, value in asdict(part).items() if value or name not in _LATER_FIELDS}
+        for part in (shape, vocabulary.frame)
+    )
+    frame |= {end: frame[end][0] for end in ("start", "end") if len(frame[end]) == 1}  # as version 1 has them
+    return {"architecture": sizes, "frame": frame}
 
 
 def _version_of(record: Mapping[str, Any]) -> int:
     "The oldest format that can hold `record`."
-    later = any(name in part["architecture"] for part in (record, record[_SECOND]) if part for name in _LATER_FIELDS)
+    parts = [part for part in (record, record[_SECOND]) if part]
+    later = any(_LATER_FIELDS & {*part["architecture"], *part["frame"]} for part in parts)
+    later |= any(not isinstance(part["frame"][end], int) for part in parts for end in ("start", "end"))
     head = record["about"].get("head") or {}
     later = later or head.get("kind") == "frozen" or "activation" in head
     return 2 if later or record["about"]["backbone"]["family"] not in _FIRST_FAMILIES else 1
@@ -94,14 +101,20 @@ def save_result(result: FitResult, folder: PathLike) -> None:
 
 # %% ../../nbs/7_engine/12_storage.ipynb #bb79fd8f
 def _read_vocabulary(folder: Path, prefix: str, record: Mapping[str, Any]) -> Vocabulary:
-    frame = Frame(**{**record["frame"], "between": tuple(record["frame"]["between"])})
+    ids = {name: record["frame"][name] for name in ("start", "end", "between")}
+    frame = Frame(**record["frame"] | {name: (i,) if isinstance(i, int) else tuple(i) for name, i in ids.items()})
     return Vocabulary(Tokenizer.from_file(str(folder / f"{prefix}tokenizer.json")), frame)
 
 
 def _read_weights(folder: Path, prefix: str, empty: nn.Module, device: str | None) -> None:
     weights = load_file(folder / f"{prefix}weights.safetensors")
     # Cloned, so that the model no longer depends on the file that was mapped into memory.
-    empty.load_state_dict({name: weight.clone() for name, weight in weights.items()}, assign=True)
+    try:
+        empty.load_state_dict({name: weight.clone() for name, weight in weights.items()}, assign=True)
+    except RuntimeError as error:
+        raise InputError(
+            f"The weights in {folder} do not fit its model.json. If that names a transformers_version, install it."
+        ) from error
     empty.to(choose_device(device)).eval()
 
 
@@ -152,7 +165,7 @@ def _read_prompt(folder: Path, record: Mapping[str, Any], max_length: int, devic
     if second := record[_SECOND]:
         vocabulary = _read_vocabulary(folder, f"{_SECOND}-", second)
         with torch.device("meta"):
-            encoder = Encoder(Architecture(**second["architecture"]))
+            encoder = new_encoder(Architecture(**second["architecture"]))
             probe = LinearProbe(encoder, vocabulary, max_length, len(labels["words"]))
         _read_weights(folder, f"{_SECOND}-", probe, device)
     weights, bias = labels["calibration"]
@@ -175,9 +188,9 @@ def _read_result(folder: Path, device: str | None, tagger: Any, glossary: Any) -
     table = ConceptTable(_read_list(folder, _CONCEPTS)) if made.concept_table else None
     with torch.device("meta"):
         networks = tuple(
-            prompt_network(Encoder(shape), vocabulary, settings, made, prompt)
+            prompt_network(new_encoder(shape), vocabulary, settings, made, prompt)
             if prompt
-            else similarity_network(Encoder(shape), vocabulary, settings, made, table)
+            else similarity_network(new_encoder(shape), vocabulary, settings, made, table)
             for _ in range(record["networks"])
         )
     _read_weights(folder, "", nn.ModuleList(networks), device)

@@ -22,7 +22,7 @@ from ..data._corpora import CORPORA, Only, read_corpus
 from ..data._files import InputError, PathLike, check_switches, file_hash, read_record, unfinished, value_hash
 from ..data._text import is_stdin
 from ..eara._retriever import Vectors, find_neighbours
-from ..encoder._backbones import Backbone, load_backbone, locate
+from ..encoder._backbones import PREFIX, Backbone, load_backbone
 from ..encoder._embeddings import SENTENCE_MODEL, Pooling, embed
 from ._cluster import connected
 from eara_nb.retrieval._shards import (
@@ -39,6 +39,11 @@ from eara_nb.retrieval._shards import (
 )
 
 # %% ../../nbs/7_engine/16_index.ipynb #78f6d690
+def _about(backbone: str, revision: str, pooling: Pooling, declared: bool, compress: bool) -> dict[str, Any]:
+    about = {"backbone": backbone, "revision": revision, "pooling": pooling, "compressed": bool(compress)}
+    return about | ({"declared": True} if declared else {})
+
+
 @dataclass(frozen=True, eq=False)
 class Index(ABC):
     "A corpus's sentences and their vectors. `build_index` makes one; a model takes it, or its folder, as `corpus`."
@@ -46,6 +51,7 @@ class Index(ABC):
     backbone: str
     revision: str
     pooling: Pooling
+    declared: bool = field(default=False, kw_only=True)  # the backbone's own steps replaced the plain mean
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -74,12 +80,7 @@ class Index(ABC):
     def save(self, folder: PathLike, compress: bool = False) -> None:
         "Write the index, the notes' text included, to a new folder."
         check_switches(compress=compress)
-        about = {
-            "backbone": self.backbone,
-            "revision": self.revision,
-            "pooling": self.pooling,
-            "compressed": bool(compress),
-        }
+        about = _about(self.backbone, self.revision, self.pooling, self.declared, compress)
         with claiming(folder) as work:
             write_index(work, folder, ((sentences, vectors.view) for sentences, vectors in self.shards()), about)
 
@@ -100,7 +101,7 @@ class MemoryIndex(Index):
 
     @cached_property
     def key(self) -> str:
-        return value_hash([self.sentences, self.revision, self.pooling])
+        return value_hash([self.sentences, self.revision, "declared" if self.declared else self.pooling])
 
     def shards(self) -> Iterator[tuple[list[str], Vectors]]:
         end = 0
@@ -159,10 +160,12 @@ def load_index(folder: PathLike) -> _SavedIndex:
     for number, listed in enumerate(record["shards"]):
         if not (file := shard_file(folder, number)).is_file() or file.stat().st_size != listed["bytes"]:
             raise damaged(file)
-    return _SavedIndex(record["backbone"], record["revision"], record["pooling"], folder, record)
+    return _SavedIndex(
+        record["backbone"], record["revision"], record["pooling"], folder, record, declared="declared" in record
+    )
 
 # %% ../../nbs/7_engine/16_index.ipynb #c1925665
-_loading = Lock()  # a worker may have several threads, and transformers loads safely in only one
+_loading = Lock()  # a worker may have several threads, and one reading serves them all
 
 
 def _embed_shard(about: dict[str, Any], sentences: list[str], device: str | None, verbose: bool) -> Vectors:
@@ -174,6 +177,10 @@ def _embed_shard(about: dict[str, Any], sentences: list[str], device: str | None
             "Put it in a folder that every machine sees, and name that."
         )
     return embed(frozen, sentences, about["pooling"], device, verbose)
+
+
+def _declares(backbone: Backbone, pooling: Pooling) -> bool:
+    return pooling == "mean" and backbone.plain is not None
 
 
 def _check_options(pooling: str, out: PathLike | None, compress: bool, scheduler: Any, shard_size: int) -> None:
@@ -213,14 +220,16 @@ def build_index(
     check_switches(compress=compress)
     _check_options(pooling, out, compress, scheduler, shard_size)
     # A folder is noted by its full path, so that the index works from any working directory.
-    name = str(Path(backbone).resolve()) if Path(backbone).is_dir() else str(backbone)
+    source, mark, prefix = str(backbone).partition(PREFIX)
+    name = (str(Path(source).resolve()) if Path(source).is_dir() else source) + mark + prefix
     if out is None:
         sentences, frozen = list(read_corpus(corpus, column, only=only)), load_backbone(backbone)
         vectors = embed(frozen, sentences, pooling, device, verbose)
-        return MemoryIndex(name, frozen.revision, pooling, sentences, vectors)
+        return MemoryIndex(name, frozen.revision, pooling, sentences, vectors, declared=_declares(frozen, pooling))
     with claiming(out) as work:
         shards = cut(read_corpus(corpus, column, only=only), shard_size)
-        about = {"backbone": name, "revision": locate(name)[1], "pooling": pooling, "compressed": bool(compress)}
+        frozen = load_backbone(name)
+        about = _about(name, frozen.revision, pooling, _declares(frozen, pooling), compress)
         work.agree({"notes": _notes_hash(corpus), "shard size": shard_size})
         jobs = ((shard, partial(_embed_shard, about, shard, device, verbose and not scheduler)) for shard in shards)
         with connected(scheduler) if scheduler else nullcontext() as client:
@@ -234,7 +243,8 @@ def _encoder_of(index: Index, device: str | None) -> Backbone:
         frozen = load_backbone(index.backbone)
     except InputError as error:
         raise InputError(f"The index needs the encoder that built it. {error} {advice}") from None
-    if frozen.revision != index.revision:
+    frozen = frozen if index.declared else frozen.plain or frozen  # queries are read as its sentences were
+    if frozen.revision != index.revision or index.declared != _declares(frozen, index.pooling):
         sentences, vectors = next(index.shards())
         fresh, stored = embed(frozen, sentences[:16], index.pooling, device), vectors[:16]
         if fresh.shape != stored.shape or np.linalg.norm(fresh - stored) > 0.02 * np.linalg.norm(fresh):

@@ -202,7 +202,7 @@ def _fill(
     return contents, [checksums[number] for number in range(len(checksums))]
 
 # %% ../../nbs/7_engine/14_shards.ipynb #c17164a7
-INDEX_VERSION = 1
+INDEX_VERSION = 2  # the newest. Only an index whose vectors are `declared` needs it
 
 
 def record_checksum(record: Mapping[str, Any]) -> str:
@@ -225,8 +225,9 @@ def claiming(out: PathLike) -> Iterator[Work]:
 def write_index(
     work: Work, out: PathLike, jobs: Iterable[_Job], about: Mapping[str, Any], client: Any = None, verbose: bool = False
 ) -> None:
-    "Do the `jobs` that `work` lacks, and make `out` of them. `about` has backbone, revision, pooling and compressed."
-    work.agree({"backbone": about["revision"], "pooling": about["pooling"], "compression": about["compressed"]})
+    "Do the `jobs` that `work` lacks, and make `out` of them. `about` has what `Index.save` gives it."
+    pooling, version = ("declared", 2) if about.get("declared") else (about["pooling"], 1)
+    work.agree({"backbone": about["revision"], "pooling": pooling, "compression": about["compressed"]})
     folder = work.folder / "index"
     if verbose and (stored := len(list(folder.glob("shard-*")))):
         print(f"Going on from the {stored:,} shard(s) in {work.folder}.", file=sys.stderr)
@@ -234,10 +235,10 @@ def write_index(
     files = [shard_file(folder, number) for number in range(len(checksums))]
     if set(files) != set(folder.glob("shard-*")):  # the notes used to be longer
         raise _other_notes(folder)
-    record = {**about, **contents.summary(about["revision"], about["pooling"], *["SQ8"] * about["compressed"])}
+    record = {**about, **contents.summary(about["revision"], pooling, *["SQ8"] * about["compressed"])}
     record["shards"] = [{"bytes": f.stat().st_size, "checksum": c} for f, c in zip(files, checksums, strict=True)]
     record["checksum"] = record_checksum(record)
-    write_record(folder / "index.json", "index", INDEX_VERSION, record, overwrite=True)
+    write_record(folder / "index.json", "index", version, record, overwrite=True)
     check_unused(out)
     if (target := Path(out).resolve()).exists():
         target.rmdir()  # empty; Windows will not rename over it

@@ -32,7 +32,7 @@ from ..data._metrics import Floats
 from ..data._pairs import numeric_labels, read_pairs
 from ..eara._matrix import FIRST_ENTITY, PAPER_TYPES, SEPARATOR, START, entity_matrix, target_attention
 from ..encoder._backbones import load_backbone
-from ..encoder._forward import AttentionHook, Batch, encode
+from ..encoder._forward import AttentionHook, Batch, encode, layer_means
 from ..entities._spans import Span
 from ..entities._tagger import default_tagger
 from ..models._estimator import result_of
@@ -117,12 +117,9 @@ def _activations(networks: Sequence[Network], pair: Pair) -> _Activations:
         return logits.new_zeros(1)
 
     for network in networks:
-        layers = network.encoder.layers
-        hooks = [layer.register_forward_hook(lambda _, __, output: states.append(output[0])) for layer in layers]
-        encode(network.encoder, [row], focus_only=True, hook=AttentionHook(len(layers) - 1, keep))
-        for hook in hooks:
-            hook.remove()
-    by_layer = torch.stack(states).unflatten(0, (len(networks), -1)).transpose(0, 1).flatten(1)
+        states.append(layer_means(network.encoder, [row])[0, :, 0])
+        encode(network.encoder, [row], focus_only=True, hook=AttentionHook(network.encoder.shape.layers - 1, keep))
+    by_layer = torch.cat(states, dim=1)
     return _Activations(by_layer.cpu().numpy(), torch.stack(attention).mean(0).cpu().numpy(), np.array(row.types))
 
 # %% ../../nbs/8_studies/06_catalogue.ipynb #1ad82be9

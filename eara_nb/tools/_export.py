@@ -22,9 +22,10 @@ from torch import Tensor
 from ..data._files import InputError, PathLike, atomic_folder, write_record
 from ..data._metrics import Floats, accuracy
 from ..data._pairs import pairs_hash
-from ..encoder._backbones import DEBERTA, FAMILIES, PARTS, load_masked_lm_head, locate, opening, skipped_positions
-from ..encoder._embeddings import mean_vector
+from ..encoder._backbones import DEBERTA, FAMILIES, PARTS, load_masked_lm_head, locate, skipped_positions
 from ..encoder._forward import BUCKETS, Architecture, Encoder
+from ..encoder._hub import opening
+from ..encoder._pooling import MEAN, MODES
 from ..encoder._tokens import Vocabulary
 from ..models._bi_encoder import BiEncoder
 from ..models._cloze import Cloze
@@ -104,7 +105,13 @@ def _write_json(path: Path, value: object) -> None:
 def _write_tokenizer(folder: Path, vocabulary: Vocabulary, max_length: int, typed_mask: bool) -> None:
     "Write the files that `AutoTokenizer` reads."
     tokenizer, frame = Tokenizer.from_str(vocabulary.tokenizer.to_str()), vocabulary.frame
-    ids = {"cls": frame.start, "sep": frame.end, "pad": _pad_id(vocabulary), "mask": frame.mask, "unk": frame.unknown}
+    ids = {
+        "cls": frame.start[0],
+        "sep": frame.end[0],
+        "pad": _pad_id(vocabulary),
+        "mask": frame.mask,
+        "unk": frame.unknown,
+    }
     config: dict[str, Any] = {f"{role}_token": tokenizer.id_to_token(i) for role, i in ids.items() if i is not None}
     if typed_mask:
         tokenizer.add_special_tokens([AddedToken(config["mask_token"], lstrip=True, normalized=False, special=True)])
@@ -195,15 +202,28 @@ def _masked_lm(result: FitResult, cloze: Cloze) -> _Top:
 
 # %% ../../nbs/9_tools/04_export.ipynb #449c12ac
 def _write_pooling(folder: Path, network: Network) -> None:
-    steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    shape, layers, prefix = network.encoder.shape, list(network.encoder.pooling.dense), network.frame.prefix
+    steps = ["Transformer", "Pooling", *["Dense"] * (len(layers) // 2), "Normalize"]
     modules = [
-        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{step}"}
-        for i, (step, path) in enumerate(steps.items())
+        {"idx": i, "name": str(i), "path": f"{i}_{step}" if i else "", "type": f"sentence_transformers.models.{step}"}
+        for i, step in enumerate(steps)
     ]
-    pooling = {"word_embedding_dimension": network.encoder.shape.width, "pooling_mode_mean_tokens": True}
+    declared = shape.pooling or MEAN
+    pooling: dict[str, Any] = {f"pooling_mode_{flag}": mode in declared["modes"] for mode, flag in MODES.items()}
+    if list(declared["modes"]) != [mode for mode in MODES if mode in declared["modes"]]:
+        pooling = {"pooling_mode": declared["modes"]}  # an order that flags cannot tell
+    pooling |= {"word_embedding_dimension": shape.width} | ({"include_prompt": False} if declared["skipped"] else {})
     _write_json(folder / "modules.json", modules)
     _write_json(folder / "1_Pooling/config.json", pooling)
     _write_json(folder / "sentence_bert_config.json", {"max_seq_length": network.max_length, "do_lower_case": False})
+    for i, (linear, activation) in enumerate(zip(layers[::2], layers[1::2], strict=True), 2):
+        (place := folder / f"{i}_Dense").mkdir()
+        config = {"in_features": linear.in_features, "out_features": linear.out_features}
+        config |= {"bias": True, "activation_function": f"torch.nn.{type(activation).__name__}"}  # type: ignore[dict-item]
+        _write_network(place, linear.state_dict(prefix="linear."), config)
+    if prefix:
+        prompts = {"prompts": {"query": prefix}, "default_prompt_name": "query"}
+        _write_json(folder / "config_sentence_transformers.json", prompts)
 
 # %% ../../nbs/9_tools/04_export.ipynb #2623c3f9
 @torch.no_grad()
@@ -248,6 +268,8 @@ def _left_behind(result: FitResult) -> Iterator[str]:
         yield "the calibration of the probabilities"
     if len(result.networks) > 1:
         yield f"the vote: this is one network of {len(result.networks)}"
+    if form != "sentence encoder" and network.frame.prefix:
+        yield f"the prefix {network.frame.prefix!r} before each sentence"
     if result.reader.glossary:
         yield "the paraphrases of rare words"
     if form != "sentence encoder" and result.settings.symmetric:
@@ -281,8 +303,10 @@ def _run(result: FitResult, tokenizer: Any, theirs: Any, texts: Texts) -> Tensor
     if result.prompt and isinstance(network, Cloze):
         inputs = tokenizer([_filled(result.prompt.template, tokenizer.mask_token, *pair) for pair in texts], **options)
         return torch.as_tensor(theirs(**inputs).logits[inputs["input_ids"] == tokenizer.mask_token_id][:, network.ids])
-    inputs = tokenizer([text for pair in texts for text in pair], truncation=True, **options)
-    vectors = mean_vector(theirs(**inputs).last_hidden_state * inputs["attention_mask"][:, :, None])
+    inputs = tokenizer([network.frame.prefix + text for pair in texts for text in pair], truncation=True, **options)
+    real, device = inputs["attention_mask"].bool(), network.encoder.device
+    states = theirs(**inputs).last_hidden_state * real[:, :, None]
+    vectors: Tensor = network.encoder.pooling(states.to(device), real.to(device)).cpu()
     return (vectors[::2] * vectors[1::2]).sum(1, keepdim=True)
 
 
@@ -401,8 +425,12 @@ def export(model: PairModel, out: PathLike, pairs: pd.DataFrame, measured_on: st
     if not hasattr(model, "result_"):
         raise InputError("An untrained model has nothing to export: its encoder is the backbone itself.")
     result = model.result_  # in 32 bits, even if the model is `fast`
-    if result.provenance.family not in _CLASSES:
-        raise InputError(f"A model of the family {result.provenance.family} cannot be exported.")
+    network = result.networks[0]
+    if network.encoder.shape.config or not len(network.frame.start) == len(network.frame.end) == 1:
+        raise InputError(
+            f"This model, of the family {result.provenance.family}, cannot be exported: open it with load_model. "
+            f"To export, train on a usual checkpoint of one of: {', '.join(FAMILIES)}."
+        )
     if not 1 <= fold <= len(result.networks):
         raise InputError(f"There is no network {fold}: this model has {len(result.networks)}.")
     with atomic_folder(out) as draft:
