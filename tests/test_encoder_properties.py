@@ -27,7 +27,11 @@ def test_rows_fit_and_keep_their_frame_and_both_sentences(toys, family, first, s
     pair, prompt = pair_row(a, b, frame, limit), TokenTemplate(Template(), vocabulary).row(a, b, limit)
     for row, controls in ((pair, list(frame.between)), (prompt, [frame.mask])):
         assert len(row.ids) == len(row.types) == len(row.segments) <= limit
-        assert [i for i in row.ids if i in (frame.start, frame.end, frame.mask)] == [frame.start, *controls, frame.end]
+        assert [i for i in row.ids if i in (*frame.start, *frame.end, frame.mask)] == [
+            *frame.start,
+            *controls,
+            *frame.end,
+        ]
         assert 7 in row.types and 8 in row.types
         assert row.cut == (row.types.count(7) + row.types.count(8) < len(a.ids) + len(b.ids))
     assert prompt.ids[prompt.focus] == frame.mask

@@ -171,7 +171,7 @@ def cut_short(file):
         (lambda folder: (folder / "index.json").unlink(), r"index\.json is missing"),
         (partial(edit_record, pooling="cls"), r"index\.json is damaged"),
         (partial(edit_record, shards=[]), r"index\.json is damaged"),
-        (partial(edit_record, version=2), "Upgrade eara_nb"),
+        (partial(edit_record, version=3), "Upgrade eara_nb"),
     ],
 )
 def test_harm_that_shows_on_opening(harm, message, home, tmp_path):
@@ -281,9 +281,9 @@ def test_a_full_disk_costs_one_shard(home, toy, tmp_path, capsys):
     assert main(command(home, toy, out)) == 0 and hash_files(out) == hash_files(home / "whole")
 
 
-@pytest.mark.parametrize("name", ["index-1", "index-1-compressed"])
+@pytest.mark.parametrize("name", ["index-1", "index-1-compressed", "index-2"])
 def test_stored_indexes_open_and_answer(name):
-    "These folders were written once, by format version 1. Never write them again."
+    "These folders were written once, by the format version in their names. Never write them again."
     index, sentences = ready_index(STORED / name), sentences_of(STORED / name)
     assert (len(index), index.sha256, sentences[-1]) == (5, value_hash(sentences), "Fever of 39 °C overnight.")
     stored = np.vstack([vectors for _, vectors in index.shards()])

@@ -24,13 +24,15 @@ PAIRS = [tuple(pair) for pair in ANSWERS.pop("pairs")]
 
 def test_every_version_has_its_fixtures():
     kinds = ("twin", "cross", "classes", "scores")
-    assert set(ANSWERS) == {f"model-{version + 1}-{kind}" for version in range(MODEL_VERSION) for kind in kinds}
+    assert set(ANSWERS) >= {f"model-{version + 1}-{kind}" for version in range(MODEL_VERSION) for kind in kinds}
+    assert set(ANSWERS) == {folder.name for folder in STORED.glob("model-*")}
     assert len(list(STORED.glob("study-*"))) >= max(RUN_VERSION, SUMMARY_VERSION)
 
 
 @pytest.mark.parametrize("name", ANSWERS)
 def test_a_stored_model_gives_the_answers_that_it_gave(name, tmp_path):
     load_model(STORED / name).save(tmp_path)
+    assert json.loads((tmp_path / "model.json").read_text())["version"] == int(name.split("-")[1])
     for model in (load_model(STORED / name), load_model(tmp_path)):
         for method, expected in ANSWERS[name].items():
             assert np.allclose(getattr(model, method)(PAIRS), expected, atol=1e-4)

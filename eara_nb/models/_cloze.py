@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from ..data._files import Cache
 from ..data._metrics import Floats
 from ..encoder._backbones import Backbone
-from ..encoder._forward import ACTIVATIONS, AttentionHook, Encoder, encode, encode_focus, sentence_vectors
+from ..encoder._families import HEAD_ACTIVATIONS
+from ..encoder._forward import AttentionHook, Encoder, encode, encode_focus, sentence_vectors
 from ..encoder._templates import TokenTemplate
 from ..encoder._tokens import Row, Vocabulary, single_row
 from ._bi_encoder import fit_ridge, scaled
@@ -37,7 +38,7 @@ class Cloze(Network):
         super().__init__(encoder, template.vocabulary, max_length)
         self.template, self.prefixes, self.ids = template, template.prefixes, template.label_ids(words)
         width, self.classifier = encoder.shape.width, classifier  # a classifier's transform has no norm
-        self.activation = {**ACTIVATIONS, "tanh": torch.tanh}[classifier or encoder.shape.activation]
+        self.activation = HEAD_ACTIVATIONS[classifier or encoder.shape.activation]
         self.outputs = len(words)
         self.dense, self.labels = nn.Linear(width, width), nn.Linear(width, len(words))
         self.norm = nn.Identity() if classifier else nn.LayerNorm(width, encoder.shape.epsilon)
