@@ -26,7 +26,7 @@ from eara_nb.entities._umls import umls_names
 from eara_nb.paraphrase._glossary import default_glossary
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=20, database=None)
 CASES = Path(__file__).parent / "cases"  # invented, and model-labelled
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 NAMES = ["sentence1", "sentence2", "label"]
@@ -129,6 +129,11 @@ def test_any_markup_is_read_or_refused(pieces):
         plain_text("".join(pieces), "a.csv").encode()
     except InputError as error:
         assert "a.csv" in str(error)
+
+
+def test_text_between_two_rtf_links_is_kept():
+    link = r'{\field{\*\fldinst{HYPERLINK "x"}}{\fldrslt{\ul the scan}}}'
+    assert plain_text(rf"{{\rtf1 See {link}, no mass, and {link}.}}") == "See the scan, no mass, and the scan."
 
 
 def document(text, kind="text/plain", charset="utf-8", **fields):

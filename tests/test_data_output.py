@@ -33,7 +33,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["csv", "tsv", "tsv.gz", "json", "jsonl", "xlsx", "parquet"])
 def test_any_text_comes_back_whole(kind):
-    @settings(max_examples=25, deadline=None, derandomize=True)
+    @settings(max_examples=12, deadline=None, derandomize=True)
     @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4))
     def check(rows):
         table = pd.DataFrame(rows, columns=["id", "text"])

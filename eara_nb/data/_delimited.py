@@ -82,7 +82,7 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
     "`header_evidence`, or failing that a guess."
     if (evidence := header_evidence(first, below)) is not None:
         return evidence
-    return len(first) > 1 and 5 * sum(map(_could_be_names, below)) < len(below)
+    return sum(map(bool, first)) > 1 and 5 * sum(map(_could_be_names, below)) < len(below)
 
 # %% ../../nbs/5_data/03_delimited.ipynb #99f5edb2
 def _filled(cells: list[str]) -> int:
@@ -230,12 +230,10 @@ def delimited_rows(path: PathLike, start: int = 1, known: Collection[str] = ()) 
         raise InputError(f"{path} is {kind}, and not a table that we read. Save it as CSV, JSON or .xlsx.")
     if lines[0].startswith("```"):
         raise InputError(f"{path} starts with a Markdown code fence. Remove that line and the one that closes it.")
-    if STSB_LINE.match(lines[0]):
-        return _split(path, start, delimiter="\t", quoting=csv.QUOTE_NONE)
     if stated := re.fullmatch(r'"?sep=([^\s\w"]|\t)"?\s*', lines[0]):  # a line that tells Excel the separator
         mark, start = stated[1], start + 1
     else:
-        mark = _separator(path, lines, known)
+        mark = "\t" if STSB_LINE.match(lines[0]) else _separator(path, lines, known)
     quoted = _tabs_are_quoted(path, start) if mark == "\t" else _commas_are_quoted(path, start, mark)
     typed = mark != "\t" and lines[0].count(mark) == lines[0].count(mark + " ") > 0  # a space after every separator
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE

@@ -10,6 +10,7 @@ import json
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
+from unicodedata import normalize
 
 import pandas as pd
 
@@ -62,7 +63,7 @@ def task_record(value: Any, place: str) -> Any:
             each for done in value["annotations"] if not done.get("was_cancelled") for each in done["result"]
         ):
             if not result.get("value", {}).keys().isdisjoint(_ANSWERS):
-                answers.setdefault(str(result["from_name"]), []).append(unwrapped(result["value"]))
+                answers.setdefault(normalize("NFC", result["from_name"]), []).append(unwrapped(result["value"]))
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{place}: the annotations are not as Label Studio writes them. Export it again.") from None
     ids = " ".join(str(done["id"]) for done in value["annotations"] if "id" in done)

@@ -24,10 +24,10 @@ _BLOCK = re.compile(
     r"html|body|p|div|br|hr|li|[uod]l|d[dt]|table|tr|caption|h[1-6]|pre|blockquote|section|article|header|footer"
     r"|paragraph|item"  # CDA's narrative
 )
-_INLINE = re.compile(r"[abiu]|em|strong|span|font|su[bp]|t[dh]|tbody|thead|col|img|input|meta|link|\w+:\w+")
+_INLINE = re.compile(r"[abiu]|em|strong|span|font|su[bp]|t[dh]|tbody|thead|col|wbr|img|input|meta|link|\w+:\w+")
 _UNSEEN = re.compile(r"title|style|script|xml|template|s|strike|del")
 _HIDING = re.compile(r"display:\s*none|line-through", re.IGNORECASE)
-_ATTRIBUTES = r"""(?:\s++(?:nowrap|hidden|noshade|checked|disabled|[\w:-]++\s*+=)(?:"[^"]*+"|'[^']*+'|[^<>"'])*+)?"""
+_ATTRIBUTES = r"""(?:\s++(?:nowrap|hidden|checked|disabled|[\w:-]++\s*+=)(?:"[^"]*+"|'[^']*+'|[^<>"']++){0,99}+)?"""
 _TAG = re.compile(rf"<(/?)([A-Za-z][\w:-]*+){_ATTRIBUTES}\s*+/?>")
 
 
@@ -73,10 +73,14 @@ def _html_text(text: str, names: set[str]) -> str:
         tag = _TAG.match(text, bracket.start())
         return "<" if tag and tag[2].lower() in names else "&lt;"
 
+    if text.rfind("<!--") > text.rfind("-->"):
+        raise ValueError("a comment is never closed")
+    # Python's parser takes quadratic time over broken comments and declarations, so it is shown none.
+    text = re.sub(r"(?si)<!--.*?(?<=--)>|<!\[CDATA\[|\]\]>|<(!\[|!doctype|\?xml)[^<>]*>", "", text)
     keeps_lines = "pre" in names or re.search(r"white-space:\s*pre", text)
     flows = not keeps_lines and any(map(_BLOCK.fullmatch, names - {"html", "body"}))
     parser = _Seen(flows, closed=set(re.findall(r"</(\w+)", text.lower())))
-    marked = re.sub(r"<(?!!--|!\[|!(?i:doctype)|\?xml)", as_meant, text)
+    marked = re.sub("<", as_meant, text)
     parser.feed(re.sub(r"(?i)<sup\b[^<>]*>(?=[-+−]?\d)", "^", marked))
     parser.close()
     if parser.hidden:
@@ -91,6 +95,7 @@ def _rtf_text(text: str) -> str:
         return {"cell": "\\tab ", "super": "^"}.get(word[1] or word[2], word[0])
 
     text = re.sub(r"\\\\|\\(cell)\b ?|\\(super) (?=[-+]?\d)", redrawn, text)
+    text = text.replace("\\*\\fldinst", "\\*\\unread")  # or striprtf drops what stands between two links
     # RTF spells a character beyond 16 bits in two halves.
     return str(rtf_to_text(text)).encode("utf-16", "surrogatepass").decode("utf-16")  # type: ignore[no-untyped-call]
 

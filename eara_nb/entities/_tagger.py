@@ -229,8 +229,10 @@ def _load_pipeline(name: str) -> Any:
     from transformers import AutoModelForTokenClassification, AutoTokenizer, TokenClassificationPipeline
 
     try:
-        model, report = AutoModelForTokenClassification.from_pretrained(name, output_loading_info=True)
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, split_special_tokens=True)
+        model, report = AutoModelForTokenClassification.from_pretrained(
+            name, output_loading_info=True, trust_remote_code=False
+        )
+        tokenizer: Any = AutoTokenizer.from_pretrained(name, split_special_tokens=True, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the token-classification model {name}: {str(error).splitlines()[0]}") from None
     if report["missing_keys"]:
