@@ -5,7 +5,8 @@ __version__ = "0.1.0"
 
 # %% auto #0
 __all__ = ['InputError', 'read_pairs', 'read_corpus', 'File', 'load_dataset', 'Tagger', 'tag', 'build_index', 'Glossary',
-           'add_paraphrases', 'SimilarityModel', 'PromptModel', 'load_model', 'cross_validate', 'few_shot', 'match']
+           'add_paraphrases', 'SimilarityModel', 'PromptModel', 'load_model', 'cross_validate', 'few_shot', 'match',
+           'verify']
 
 # %% ../nbs/9_tools/08_api.ipynb #f1cff9aa
 from importlib import import_module
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from eara_nb.models._prompt import PromptModel
     from eara_nb.models._similarity import SimilarityModel
     from eara_nb.models._storage import load_model
+    from eara_nb.models._verification import verify
     from eara_nb.paraphrase._glossary import Glossary, add_paraphrases
     from eara_nb.retrieval._index import build_index
     from eara_nb.study._cross_validation import cross_validate, few_shot
@@ -44,6 +46,7 @@ _all_ = [
     "cross_validate",
     "few_shot",
     "match",
+    "verify",
 ]
 
 _HOMES = {
@@ -63,6 +66,7 @@ _HOMES = {
     "cross_validate": "study._cross_validation",
     "few_shot": "study._cross_validation",
     "match": "tools._match",
+    "verify": "models._verification",
 }
 
 

@@ -204,6 +204,13 @@ def test_cut_rows_are_counted_and_flagged(capsys, home, tmp_path):
     assert "1 of 2 pairs were cut" in err and "line 3" in err and "secret" not in err
 
 
+def test_cut_rows_of_many_chunks_get_one_warning(capsys, home, tmp_path, monkeypatch):
+    monkeypatch.setattr(_pairs, "read_unlabelled", partial(_pairs.read_unlabelled, size=2))
+    (tmp_path / "long.csv").write_text("sentence1,sentence2\n" + f"Pain.,No pain.\n{'pain ' * 600},No pain.\n" * 4)
+    err = eara(capsys, "predict", home / "scores", tmp_path / "long.csv")[2]
+    assert err.count("were cut") == 1 and "4 of 8 pairs" in err and "line 7; ...)" in err
+
+
 def test_saved_index_trains_the_same_model_without_embedding_again(capsys, home, toy, tmp_path, monkeypatch):
     assert eara(capsys, "index", home / "notes.txt", "--out", tmp_path / "index", "--backbone", toy)[0] == 0
     monkeypatch.delattr("eara_nb.models._similarity.build_index")
@@ -265,6 +272,6 @@ def test_mistakes_are_refused_before_training(capsys, toy, tmp_path, monkeypatch
 def test_demo(capsys, tmp_path):
     status, out, _ = eara(capsys, "demo", "--out", tmp_path / "model")
     rows = [line for line in out.splitlines() if line.startswith(("model  ", "no training"))]
-    eara_r, cosine_r, _, prompt_accuracy, majority = (float(row.split("[")[0].split()[-1]) for row in rows)
-    assert status == 0 and eara_r > cosine_r and prompt_accuracy > majority
+    eara_r, cosine_r, _, prompt_accuracy, zero_shot, majority = (float(row.split("[")[0].split()[-1]) for row in rows)
+    assert status == 0 and eara_r > cosine_r and min(prompt_accuracy, zero_shot) > majority
     assert "check-up" in out and load_model(tmp_path / "model").about_["retriever"]

@@ -85,7 +85,8 @@ def evaluate_result(
     gold = labels.gold(pairs)
     answers, _, by_network, _ = (predict(pairs), None, None, None) if predict else result.predict(pairs)
     if isinstance(labels, Classes):
-        report, baselines = class_report(gold, answers), {"majority": np.array([labels.majority] * len(gold))}
+        name = "majority" if result.provenance.rows else f"always {labels.majority}"
+        report, baselines = class_report(gold, answers), {name: np.array([labels.majority] * len(gold))}
         report["by_class"] = by_class(gold, answers, labels.classes)
     else:
         # Scores that only rank have no absolute error to speak of.

@@ -33,6 +33,7 @@ from ..data._pairs import as_pairs, numeric_labels, pairs_hash
 from ..models._estimator import PairModel, check_arguments, check_fit
 from ..models._evaluation import baseline_report, report_table
 from ..models._inputs import texts_of
+from ..models._prompt import PromptModel
 from ..models._result import Classes, Scores, check_known, label_of
 from ..models._storage import Model
 from ..paraphrase._glossary import default_glossary
@@ -69,11 +70,18 @@ _UNTRAINED = "the same model, untrained"
 
 def _untrained(model: Model, pairs: pd.DataFrame) -> _Guesses:
     "What `model` would predict before any fit, if it can answer in the labels' terms."
-    fresh, labels = variant(model), check_fit(model, pairs).labels
+    plan, fresh = check_fit(model, pairs), variant(model)
+    if isinstance(plan.labels, Classes):  # the same checkpoints and class names, without what asks for tuning
+        start = {"backbone": plan.backbone, "companion": plan.sentence_encoder or False}
+        start |= {name: PromptModel().get_params()[name] for name in ("recipe", "template", "head_from", "alignment")}
+        words = dict(zip(plan.labels.classes, plan.words, strict=True))
+        settings = {"max_length": plan.settings.max_length, "explain": plan.settings.explain}
+        fresh = variant(model, **start, label_words=words, settings=settings)
+    elif isinstance(model, PromptModel):
+        return {}
     with suppress(NotFittedError), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This model is untrained")
-        if not isinstance(labels, Classes) and not hasattr(fresh, "classes_"):
-            return {_UNTRAINED: fresh.predict(pairs)}
+        return {_UNTRAINED: fresh.predict(pairs)}
     return {}
 
 

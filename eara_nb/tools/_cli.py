@@ -12,7 +12,7 @@ import os
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from itertools import chain
 from typing import Any
@@ -27,6 +27,7 @@ from eara_nb.tools._commands import (
     MATCH,
     PREDICT,
     TRAIN,
+    VERIFY,
     Command,
     add_data,
     add_glossary,
@@ -98,14 +99,12 @@ _TO_CLASSIFY = [
 ]
 
 
-def _held_out(report: Mapping[str, Any], *columns: str) -> str:
-    from eara_nb.models._evaluation import beside_baselines
-
-    table = beside_baselines(report)[list(columns)]
-    return f"\nOn {report['n']} held-out pairs ({_CAVEAT}), with 95% intervals:\n{table.to_string()}\n"
+def _held_out(count: int, table: str) -> str:
+    return f"\nOn {count} held-out pairs ({_CAVEAT}), with 95% intervals:\n{table}\n"
 
 # %% ../../nbs/9_tools/07_cli.ipynb #b287befb
 def _similarity_demo(out: str | None, **arguments: Any) -> Iterator[str]:
+    from eara_nb.models._evaluation import beside_baselines
     from eara_nb.study._baselines import check_up_beside_backbone, checkup_table
 
     training, test = eara_nb.load_dataset("sample", "train"), eara_nb.load_dataset("sample", "test")
@@ -113,7 +112,7 @@ def _similarity_demo(out: str | None, **arguments: Any) -> Iterator[str]:
     model = eara_nb.SimilarityModel(**arguments).fit(training, exclude=test)
     if out:
         model.save(out)
-    yield _held_out(model.evaluate(test), "pearson", "mae")
+    yield _held_out(len(test), beside_baselines(model.evaluate(test))[["pearson", "mae"]].to_string())
     yield "Scores, with their 90% intervals:"
     scores, intervals = model.predict(_TO_SCORE), model.predict_interval(_TO_SCORE)
     for (first, second), score, (low, high) in zip(_TO_SCORE, scores, intervals, strict=True):
@@ -124,12 +123,20 @@ def _similarity_demo(out: str | None, **arguments: Any) -> Iterator[str]:
 # %% ../../nbs/9_tools/07_cli.ipynb #67338350
 def _inference_demo(**arguments: Any) -> Iterator[str]:
     from eara_nb.data._splits import draw
+    from eara_nb.models._evaluation import report_table
+    from eara_nb.models._inference import SMALL_INFERENCE_MODEL
 
     pool, test = eara_nb.load_dataset("sample-nli", "train"), eara_nb.load_dataset("sample-nli", "test")
     training = pool.iloc[draw(pool, 16, seed=0, per_class=True)[0]]
-    yield f"\n2. Inference by prompt, with rare words explained, from {len(training)} pairs"
-    model = eara_nb.PromptModel(**arguments).fit(training)
-    yield _held_out(model.evaluate(test), "accuracy", "macro_f1")
+    yield f"\n2. Inference by a small model, with rare words explained, from no labels and from {len(training)} pairs"
+    model = eara_nb.PromptModel(**{"backbone": SMALL_INFERENCE_MODEL, **arguments})
+    before, after = model.evaluate(test), model.fit(training).evaluate(test)
+    yield _held_out(
+        len(test),
+        report_table(
+            {"model": after, "no training: zero-shot": before, "no training: majority": after["baselines"]["majority"]}
+        ).to_string(),
+    )
     for pair, label in zip(_TO_CLASSIFY, model.predict(_TO_CLASSIFY), strict=True):
         yield f"{label:13}  {' | '.join(map(eara_nb.add_paraphrases, pair))}"
 
@@ -156,6 +163,7 @@ _COMMANDS = {
     "evaluate": EVALUATE,
     "explain": EXPLAIN,
     "match": MATCH,
+    "verify": VERIFY,
     "export": EXPORT,
     "tag": Command("list the entities in a text", _declare_tag, _tag),
     "paraphrase": Command("explain the rare words of a text in brackets", _declare_paraphrase, _paraphrase),

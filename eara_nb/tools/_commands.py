@@ -11,6 +11,7 @@ import warnings
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     from eara_nb.study._cross_validation import CrossValidation
 
 # %% auto #0
-__all__ = ['OUT_HELP', 'TRAIN', 'PREDICT', 'EVALUATE', 'EXPLAIN', 'MATCH', 'EXPORT', 'INDEX', 'Command', 'count', 'comma_list',
-           'assignment', 'grouped', 'add_device', 'add_data', 'read_data', 'add_terms', 'add_glossary']
+__all__ = ['OUT_HELP', 'TRAIN', 'PREDICT', 'EVALUATE', 'EXPLAIN', 'MATCH', 'VERIFY', 'EXPORT', 'INDEX', 'Command', 'count',
+           'comma_list', 'assignment', 'grouped', 'add_device', 'add_data', 'read_data', 'add_terms', 'add_glossary']
 
 # %% ../../nbs/9_tools/05_commands.ipynb #b9e3e452
 class Command(NamedTuple):
@@ -68,16 +69,21 @@ def add_device(add: Callable[..., object]) -> None:
     add("--device", help="cpu or cuda; by default a GPU if there is one")
 
 
-def _add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model's folder, or 'untrained' to start with no labels")
+def _add_model(parser: ArgumentParser, flag: str = "model") -> None:
+    which = "a model's folder; with no labels, 'untrained' for similarity or 'zero-shot' for inference"
+    parser.add_argument(flag, metavar="MODEL", help=which)
+    parser.add_argument("--backbone", metavar="NAME", help="for those two: a model on the hub, or a folder")
     parser.add_argument("--fast", action="store_true", help="score in fewer bits, at a small cost in accuracy")
     add_device(parser.add_argument)
 
 
 def _open_model(args: Namespace) -> Model:
-    "The model that `args` names. A folder called `untrained` wins over the word."
-    if args.model == "untrained" and not Path(args.model).is_dir():
-        return eara_nb.SimilarityModel(device=args.device, fast=args.fast)
+    "The model that `args` names. A folder called `untrained` or `zero-shot` wins over the word."
+    if args.model in ("untrained", "zero-shot") and not Path(args.model).is_dir():
+        kind = eara_nb.SimilarityModel if args.model == "untrained" else eara_nb.PromptModel
+        return kind(backbone=args.backbone, device=args.device, fast=args.fast)
+    if args.backbone:
+        raise InputError("--backbone is for 'untrained' and 'zero-shot'. A saved model has its own.")
     return eara_nb.load_model(args.model, args.device, fast=args.fast)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #468357c9
@@ -166,7 +172,12 @@ def _declare_train(parser: ArgumentParser) -> None:
     add("--out", metavar="DIR", required=True, help="a new folder for the model; the same command resumes")
     method = "by default eara if the labels are numbers, prompt if they are words"
     add("--method", choices=["eara", "prompt"], help=method)
-    add("--recipe", choices=["default", "paper"], default="default")
+    add(
+        "--recipe",
+        choices=["default", "paper", "notes"],
+        default="default",
+        help="notes scores texts of several sentences",
+    )
     add("--backbone", metavar="NAME", help="a model on the hub, or a folder")
     add("--seed", metavar="N", type=int, default=0)
     add("--cv", action="store_true", help="also report out-of-fold figures, and write them to DIR/cv.json")
@@ -267,26 +278,50 @@ def _train(args: Namespace) -> None:
 
 TRAIN = Command("train a model on labelled pairs", _declare_train, _train)
 
+# %% ../../nbs/9_tools/05_commands.ipynb #a0e88b34
+@dataclass
+class _Cuts:
+    "Counts the pairs that were too long, so that a file of many chunks gets one warning."
+
+    count: int = 0
+    total: int = 0
+    places: list[str] = field(default_factory=list)
+
+    def add(self, pairs: pd.DataFrame, cut: Iterable[bool]) -> None:
+        from eara_nb.data._pairs import where
+
+        positions = [position for position, is_cut in enumerate(cut) if is_cut]
+        self.places += [where(pairs, position) for position in positions[: 3 - len(self.places)]]
+        self.count, self.total = self.count + len(positions), self.total + len(pairs)
+
+    def warn(self, max_length: int) -> None:
+        if self.count:
+            places = "; ".join(self.places) + "; ..." * (self.count > 3)
+            warnings.warn(
+                f"{self.count} of {self.total} pairs were cut to {max_length} tokens ({places}).", stacklevel=2
+            )
+
 # %% ../../nbs/9_tools/05_commands.ipynb #c8e6707e
-def _new_columns(model: Model, pairs: pd.DataFrame, details: bool, level: float | None, flag: bool) -> pd.DataFrame:
+def _new_columns(model: Model, pairs: pd.DataFrame, args: Namespace, flag: bool, cuts: _Cuts) -> pd.DataFrame:
+    "With `flag`, unreadable rows are marked."
     import pandas as pd
 
-    from eara_nb.models._doubts import UnreadableWarning, unreadable_rows
+    from eara_nb.models._doubts import unreadable_rows
     from eara_nb.models._estimator import result_of
     from eara_nb.models._result import Classes
 
-    result = result_of(model)
-    with warnings.catch_warnings(action="ignore", category=UnreadableWarning):  # the whole file's were counted
-        answers, probabilities, _, _ = result.predict(pairs)
+    result, level = result_of(model), args.interval
+    answers, probabilities, _, cut = result.predict(pairs, warn=False)  # the whole file gets one warning
+    cuts.add(pairs, cut)
     added = pd.DataFrame({"prediction": answers})
     if isinstance(result.labels, Classes):
         if level is not None:
             raise InputError("This model predicts classes, which have probabilities and no interval. See --details.")
-        if details:
+        if args.details or not model.__sklearn_is_fitted__():
             added = added.join(pd.DataFrame(probabilities, columns=result.labels.classes).add_prefix("probability_"))
     elif level is not None:
         added[["prediction_low", "prediction_high"]] = result.labels.intervals(answers, level)
-    added = added.assign(truncated=model.truncated(pairs)) if details else added
+    added = added.assign(truncated=model.truncated(pairs)) if args.details else added
     return (added.assign(unreadable=unreadable_rows(result.reader.vocabulary, pairs)) if flag else added).round(6)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #2825ef74
@@ -315,7 +350,11 @@ def _declare_predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="FILE", help=OUT_HELP)
     add("--overwrite", action="store_true", help="replace FILE if it exists")
-    add("--details", action="store_true", help="add a truncated column, and each class's probability")
+    add(
+        "--details",
+        action="store_true",
+        help="add a truncated column, and each class's probability, which zero-shot always gives",
+    )
     add("--interval", metavar="LEVEL", type=float, nargs="?", const=0.9, help="add intervals; by default at 0.9")
 
 
@@ -331,9 +370,10 @@ def _predict(args: Namespace) -> None:
     file = eara_nb.File(args.data, args.encoding)
     at_risk = benchmark is None and args.overwrite and not survives_rewriting(file, args.columns or ())
     with table_output(args.out, args.overwrite, [args.model, file if at_risk else None]) as write:
-        model = _open_model(args)
+        model, cuts = _open_model(args), _Cuts()
         flag = warn_of_unreadable(result_of(model).reader.vocabulary, (pairs for _, pairs in chunks())) > 0
-        _write_scored(chunks, partial(_new_columns, model, details=args.details, level=args.interval, flag=flag), write)
+        _write_scored(chunks, partial(_new_columns, model, args=args, flag=flag, cuts=cuts), write)
+    cuts.warn(result_of(model).networks[0].max_length)
 
 
 PREDICT = Command("write the input's rows with a prediction column", _declare_predict, _predict)
@@ -435,15 +475,19 @@ def _declare_match(parser: ArgumentParser) -> None:
     add("--to-label", metavar="N", type=count, help="write a spread of N pairs to label, not the matches")
 
 # %% ../../nbs/9_tools/05_commands.ipynb #52018f4a
-def _match(args: Namespace) -> None:
+def _collections(args: Namespace, *names: str | None) -> list[Any]:
     from eara_nb.data._corpora import CORPORA
+
+    return [name if name in CORPORA else eara_nb.File(name, args.encoding, args.sheet) for name in names if name]
+
+
+def _match(args: Namespace) -> None:
     from eara_nb.data._output import table_output
 
     if args.clusters and (args.threshold is None or args.other):
         raise InputError("--clusters needs --threshold, and a single collection.")
     with table_output(args.out, args.overwrite, [args.model, args.file, args.other]) as write:
-        names = filter(None, [args.file, args.other])
-        files = [name if name in CORPORA else eara_nb.File(name, args.encoding, args.sheet) for name in names]
+        files = _collections(args, args.file, args.other)
         options = _given(args, "top", "threshold", "group", "id", "column", "whole", "candidates")
         found = eara_nb.match(_open_model(args), *files, **options)
         table = found.to_label(args.to_label) if args.to_label else found.clusters if args.clusters else found.pairs
@@ -455,6 +499,40 @@ def _match(args: Namespace) -> None:
 
 
 MATCH = Command("find the most similar sentences, within one collection or between two", _declare_match, _match)
+
+# %% ../../nbs/9_tools/05_commands.ipynb #98aa02d6
+def _declare_verify(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("claims", metavar="CLAIMS", help="claims or summaries: a table, a text file, or a folder of them")
+    add("corpus", metavar="CORPUS", help="the documents or notes, likewise, or a corpus's name")
+    add("--group", metavar="COLUMN", help="judge a claim only by the text of its own patient, or visit")
+    add("--top", metavar="K", type=count, help="sentences of evidence for each claim; by default 3")
+    add("--whole", action="store_true", help="take each row or line of CLAIMS as one claim, not each sentence")
+    add("--out", metavar="FILE", help=OUT_HELP)
+    add("--overwrite", action="store_true", help="replace that file if it exists")
+    _add_model(parser, "--model")
+    parser.set_defaults(model="zero-shot")
+    add("--retriever", metavar="NAME", help="the sentence encoder that finds evidence; by default all-MiniLM-L6-v2")
+    add = parser.add_argument_group("reading").add_argument
+    add("--column", help="the column of text in CORPUS")
+    add("--id", metavar="COLUMN", help="its column of ids")
+    add("--claim-column", metavar="COLUMN", help="the column of text in CLAIMS; by default claim or summary")
+    add("--claim-id", metavar="COLUMN", help="its column of ids")
+    _add_file_flags(add)
+
+
+def _verify(args: Namespace) -> None:
+    from eara_nb.data._output import table_output
+
+    with table_output(args.out, args.overwrite, [args.model, args.claims, args.corpus]) as write:
+        options = _given(args, "top", "group", "column", "id", "claim_column", "claim_id", "whole", "retriever")
+        claims, corpus = _collections(args, args.claims, args.corpus)
+        write((table := eara_nb.verify(claims, corpus, _open_model(args), **options)).round(6))
+    counts = ", ".join(f"{number:,} {verdict}" for verdict, number in table["verdict"].value_counts().items())
+    print(f"Verdicts: {counts}.", file=sys.stderr)
+
+
+VERIFY = Command("judge claims or summaries by the evidence found in documents", _declare_verify, _verify)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #ce7cd288
 def _declare_export(parser: ArgumentParser) -> None:
