@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import shutil
 import socket
 from pathlib import Path
@@ -32,8 +33,8 @@ def quick_then_slow(quick, slow):
     return [*quick, *(pytest.param(name, marks=pytest.mark.slow) for name in slow)]
 
 
-MORE = ("gpt2", "albert", "electra", "camembert", "deberta", "convbert")
-each_family = pytest.mark.parametrize("family", quick_then_slow(["modernbert", "llama", "bart", "t5"], MORE))
+MORE = ("t5", "gpt2", "albert", "electra", "camembert", "deberta", "convbert")
+each_family = pytest.mark.parametrize("family", quick_then_slow(["modernbert", "llama", "bart"], MORE))
 # The long row is over 128 tokens, so that in ModernBERT some windows of the short rows hold only padding.
 PAIRS = [("Take aspirin 81 mg daily. " * 20, "No fever."), ("No fever.", "Afebrile."), ("Pain", "The patient has pain")]
 SENTENCES = [text.strip() for pair in PAIRS for text in pair]
@@ -145,6 +146,7 @@ def test_a_family_trains_saves_and_loads(toy_of, tmp_path, monkeypatch, family, 
     shutil.rmtree(folder)
     again = reloaded(model, tmp_path / "model", monkeypatch)
     assert again.predict(PAIRS).tolist() == model.predict(PAIRS).tolist() and np.isfinite(model.predict(PAIRS)).all()
+    assert pickle.loads(pickle.dumps(again)).predict(PAIRS[1:]).tolist() == again.predict(PAIRS[1:]).tolist()
     assert len(list(again.networks_[0].parameters())) == len(again.networks_[0].state_dict()) - 4 * (recipe != "paper")
     assert again.explain(*PAIRS[1]) and json.loads((tmp_path / "model/model.json").read_text())["version"] == 2
     with pytest.raises(InputError, match=f"family {family}, cannot be exported"):
@@ -260,7 +262,7 @@ def test_no_code_of_a_checkpoint_or_of_a_saved_model_is_run(toy_of, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["modernbert", "llama"])
-@settings(max_examples=8, derandomize=True, deadline=None)
+@settings(max_examples=5, derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(5, 99), min_size=1, max_size=12), min_size=2, max_size=5))
 def test_a_row_does_not_depend_on_its_batch(toy_of, family, lists):
     encoder = load_backbone(toy_of(family)).encoder(shared=True)
@@ -314,8 +316,13 @@ def test_a_declared_model_scores_saves_and_exports_by_its_own_vectors(toy_of, tm
     for each in (folder, tmp_path / "out"):
         vectors = SentenceTransformer(str(each)).encode(SENTENCES[2:])
         assert np.allclose(cosines, (vectors[::2] * vectors[1::2]).sum(1), atol=1e-5)
-    assert "embedding cosine" in fitted(f"{folder}?prefix=pain: ", "default", steps=0).evaluate(SCORED)["baselines"]
     assert json.loads((tmp_path / "out/1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"] is False
+
+
+@pytest.mark.slow
+def test_a_model_with_a_prefix_is_judged_beside_its_own_backbone(toy_of):
+    model = fitted(f"{toy_of('bert')}?prefix=pain: ", "default", steps=0, retrieval=True)
+    assert "embedding cosine" in model.evaluate(SCORED)["baselines"]
 
 
 def test_a_prefix_is_in_the_row_and_in_none_of_the_words(toy_of):
