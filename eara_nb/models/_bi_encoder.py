@@ -22,7 +22,7 @@ from ..encoder._tokens import Pieces, Row, Vocabulary, single_row
 from ..entities._clashes import CLASHES, Facts, clashes
 from ..entities._concepts import ConceptTable
 from ._inputs import Network, Pair
-from ._matching import Sentence, Side, grids, match, read_sentence, sides_of
+from ._matching import Sentence, Side, covered, grids, match, read_sentence, sides_of
 
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #989ac7cb
 def _by_type(side: Side, best: Tensor) -> Tensor:
@@ -37,7 +37,14 @@ def _orphan(side: Side, best: Tensor) -> Tensor:
     return ((1 - best.square()) * F.normalize(side.shares, p=torch.inf)).amax(-1)
 
 
-def compare(a: Side, b: Side, flags: Tensor, concepts: bool) -> Tensor:
+def _imbalance(a: Side, b: Side, grid: Tensor) -> Tensor:
+    "`(pairs, 4)`: the gap between the two directions' matches in each grid, and the log lengths' gap and mean."
+    gaps = (covered(grid, a.shares) - covered(grid.mT, b.shares)).abs()
+    first, second = ((side.shares > 0).sum(1).log1p() for side in (a, b))
+    return torch.stack([*gaps, (first - second).abs(), (first + second) / 2], dim=1)
+
+
+def compare(a: Side, b: Side, flags: Tensor, concepts: bool, coverage: bool = False) -> Tensor:
     "The features of some pairs, block after block. `flags` are their clashes."
     grid = grids(a, b, concepts)
     meaning, spelling = match(grid, a.shares, b.shares)
@@ -48,7 +55,8 @@ def compare(a: Side, b: Side, flags: Tensor, concepts: bool) -> Tensor:
     entities = _by_type(a, forward) + _by_type(b, backward)
     rest = torch.cat([entities, a.whole + b.whole, (a.whole - b.whole).abs()], dim=1)
     level = (meaning + spelling)[:, None] / 2
-    return torch.cat([measures, details * level.square(), rest * (level + 1e-4).sqrt()], dim=1)
+    imbalance = [_imbalance(a, b, grid)] if coverage else []
+    return torch.cat([measures, *imbalance, details * level.square(), rest * (level + 1e-4).sqrt()], dim=1)
 
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #310ca67b
 class Block(NamedTuple):
@@ -94,19 +102,25 @@ def fit_ridge(blocks: Sequence[Block], targets: Floats, noise: float, trust: flo
 
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #9da687cd
 _BENDS = (-1.0, 0.0, 1.0, 2.0)
-_NARROW = (1, len(_BENDS), 3, 1, len(CLASHES), 1, 2 * len(CODES))  # the columns of each block before the vectors
 
 
-def _blocks(design: Floats, wide: bool) -> list[Block]:
+def _narrow(coverage: bool) -> list[int]:
+    "The columns of each block before the vectors."
+    return [1, len(_BENDS), 3, 2 * coverage, 2 * coverage, 1, len(CLASHES), 1, 2 * len(CODES)]
+
+
+def _blocks(design: Floats, wide: bool, coverage: bool) -> list[Block]:
     "The columns of `design` as blocks with their priors. Unless `wide`, the vectors are left out."
-    consensus, bends, measures, any_clash, each_clash, orphans, entities, vectors = np.split(
-        design, np.cumsum(_NARROW), axis=1
+    consensus, bends, measures, gaps, lengths, any_clash, each_clash, orphans, entities, vectors = np.split(
+        design, np.cumsum(_narrow(coverage)), axis=1
     )
     opened = len(design) / (len(design) + 50)
     return [
         Block(consensus, 0.5, mean=0.9),
         Block(bends, 0.2 * opened),
         Block(measures, 0.15),
+        Block(gaps, 1.0 * opened),  # not scaled: where the texts are all of a size, these two should do little
+        Block(lengths, 0.2 * opened),
         Block(any_clash, 0.6, mean=-0.8),
         Block(each_clash, 0.4, mean=-0.2),
         Block(orphans, 0.6),
@@ -132,10 +146,11 @@ class BiEncoder(Network):
         concept_table: ConceptTable,
         concepts: bool,
         clashes: bool,
+        coverage: bool = False,
     ) -> None:
         super().__init__(encoder, vocabulary, max_length)
-        self.concept_table, self.concepts, self.clashes = concept_table, concepts, clashes
-        columns = sum(_NARROW) + 2 * encoder.shape.vector_width
+        self.concept_table, self.concepts, self.clashes, self.coverage = concept_table, concepts, clashes, coverage
+        columns = sum(_narrow(coverage)) + 2 * encoder.shape.vector_width
         for name, size in (("centre", 3), ("spread", 3), ("head", columns), ("bias", 1)):
             self.register_buffer(name, torch.ones(size))
 
@@ -145,7 +160,7 @@ class BiEncoder(Network):
     def compare(self, a: Side, b: Side, facts: Iterable[tuple[Facts, Facts]]) -> Tensor:
         "The features of some pairs, from their two sides and each pair's facts."
         flags = self.tensor([clashes(*pair) for pair in facts]) * self.clashes
-        return compare(a, b, flags, self.concepts)
+        return compare(a, b, flags, self.concepts, self.coverage)
 
     def design(self, features: Tensor) -> Tensor:
         "The head's columns: the consensus, its bends, the standardised measures, and the other features."
@@ -165,7 +180,7 @@ class BiEncoder(Network):
 
     def guess_head(self) -> float:
         "With no labels, take the priors' means and the measures' usual spread. Return the slope to a 0 to 1 scale."
-        blocks = _blocks(np.zeros((1, len(self.head))), wide=True)
+        blocks = _blocks(np.zeros((1, len(self.head))), wide=True, coverage=self.coverage)
         self.head = self.tensor(np.concatenate([np.full(block.values.shape[1], block.mean) for block in blocks]))
         self.centre, self.spread, self.bias = self.tensor([0] * 3), self.tensor([0.2] * 3), self.tensor([0])
         return 0.2 / blocks[0].mean
@@ -175,7 +190,7 @@ class BiEncoder(Network):
         self.centre = self.tensor(features[:, :3].mean(0))
         self.spread = self.tensor(features[:, :3].std(0).clip(min=0.01))
         design = self.design(self.tensor(features)).double().cpu().numpy()
-        fitted = fit_ridge(_blocks(design, wide), targets[:, None], noise=0.3)
+        fitted = fit_ridge(_blocks(design, wide, self.coverage), targets[:, None], noise=0.3)
         self.head = self.tensor(np.pad(fitted.weights[:, 0], (0, len(self.head) - len(fitted.weights))))
         self.bias = self.tensor(fitted.bias)
         return fitted.held_out[:, 0]

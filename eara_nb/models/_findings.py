@@ -77,7 +77,7 @@ def _words(
 # %% ../../nbs/3_models/08_explanations.ipynb #5abaa118
 @torch.inference_mode()
 def _by_matching(network: BiEncoder, pair: Pair) -> tuple[list[list[_Word]], dict[str, float], tuple[Facts, Facts]]:
-    "Both sentences' words, the three measures, and the facts that the clash rules compare."
+    "Both sentences' words, the measures, and the facts that the clash rules compare."
     read = [read_sentence(pieces, network.concept_table, network.frame, network.max_length) for pieces in pair]
     encoded = encode(network.encoder, [sentence.row for sentence in read])
     a, b = (sides_of(encoded, [sentence], [start]) for sentence, start in zip(read, encoded.starts, strict=True))
@@ -89,8 +89,12 @@ def _by_matching(network: BiEncoder, pair: Pair) -> tuple[list[list[_Word]], dic
         grid, plain = (grids(own, other, concepts)[0, 0, :rows, :columns] for concepts in (network.concepts, False))
         words.append(_words(pair[i], owners, own.shares[0, :rows], grid, 1e-5 * plain))
     facts = read[0].facts, read[1].facts
-    measures = network.compare(a, b, [facts])[0, :3].tolist()
-    return words, dict(zip(("cosine", "meaning match", "spelling match"), measures, strict=True)), facts
+    values = network.compare(a, b, [facts])[0, :3].tolist()
+    measures = dict(zip(("cosine", "meaning match", "spelling match"), values, strict=True))
+    if network.coverage:
+        for name, side in zip(("first", "second"), words, strict=True):
+            measures[f"{name} text covered"] = sum(word.weight * word.strength**2 for word in side)
+    return words, measures, facts
 
 # %% ../../nbs/3_models/08_explanations.ipynb #6b58056a
 class _Heads(NamedTuple):

@@ -9,7 +9,7 @@ __all__ = ['RECIPES', 'SimilaritySettings', 'CrossEncoder', 'similarity_network'
 # %% ../../nbs/3_models/04_recipes.ipynb #33780e65
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ from ._result import Provenance, Settings
 class SimilaritySettings(Settings):
     "The settings of `SimilarityModel`. The defaults are the paper's."
 
-    network: Literal["cross", "twin"] = "cross"  # a cross-encoder or a bi-encoder
+    network: Literal["cross", "twin", "coverage"] = "cross"  # a cross-encoder, or a bi-encoder with either head
     head: Literal["relu", "stock"] = "relu"  # of the cross-encoder
     folds: PositiveInt = 5  # cross-encoders vote, and bi-encoders are averaged
     neighbours: PositiveInt = 1
@@ -49,7 +49,7 @@ class SimilaritySettings(Settings):
 
     @property
     def bi_encoder(self) -> bool:
-        return self.network == "twin"
+        return self.network != "cross"
 
 # %% ../../nbs/3_models/04_recipes.ipynb #3eb76234
 RECIPES = {
@@ -71,6 +71,7 @@ RECIPES = {
     ),
     "paper": SimilaritySettings(),
 }
+RECIPES["notes"] = replace(RECIPES["default"], network="coverage", max_length=512, epochs=0)
 
 # %% ../../nbs/3_models/04_recipes.ipynb #a7544314
 class CrossEncoder(Network):
@@ -106,8 +107,8 @@ def similarity_network(
     if not settings.bi_encoder:
         return CrossEncoder(encoder, vocabulary, settings.max_length, settings.head, made.family)
     concepts = settings.concepts and made.tagger is not None
-    table = table or default_concept_table()
-    return BiEncoder(encoder, vocabulary, settings.max_length, table, concepts, settings.clashes)
+    table, coverage = table or default_concept_table(), settings.network == "coverage"
+    return BiEncoder(encoder, vocabulary, settings.max_length, table, concepts, settings.clashes, coverage)
 
 
 def pretrained_network(job: Job[SimilaritySettings]) -> Any:

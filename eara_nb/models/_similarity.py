@@ -92,7 +92,9 @@ def _parts(pairs: pd.DataFrame, settings: SimilaritySettings, validation: int, s
     "For each network, the rows that it trains on and those that it is judged on."
     if settings.bi_encoder:
         if settings.folds == 1:
-            raise InputError('The bi-encoder (network="twin") is cross-fitted, so folds must be 2 or more.')
+            raise InputError(
+                f'The bi-encoder (network="{settings.network}") is cross-fitted, so folds must be 2 or more.'
+            )
         return parts_of(pairs, settings.folds, seed) if settings.tunes else []
     if settings.folds == 1:
         return [(list(range(len(pairs))), list(range(len(pairs), len(pairs) + validation)))]
@@ -153,6 +155,7 @@ def _result(
 
 # %% ../../nbs/3_models/05_similarity_model.ipynb #8a09aec9
 BACKBONES = {"default": "sentence-transformers/all-MiniLM-L12-v2", "paper": "google-bert/bert-base-uncased"}
+BACKBONES["notes"] = BACKBONES["default"]
 
 
 def _untrained_result(model: "SimilarityModel") -> FitResult:
@@ -168,11 +171,12 @@ class SimilarityModel(PairModel):
     """Scores how alike two sentences are, on the scale of the labels that it was trained on.
 
     `corpus` is unlabelled text (a file, a folder, a name, a list of notes) or an index; by default the bundled
-    notes. `recipe` is `default` or `paper`, and chooses the `backbone` unless one is given. `alignment` and `retrieval`
-    switch EARA's two parts; `alignment` may also be a function `(attention, types, mask)` to train with in place of
-    `alignment_loss`. `paraphrases` is True, False or a glossary; by default rare words are explained in the
-    `default` recipe alone. `settings` changes single values of the recipe. `fast` scores in fewer bits, at a small cost
-    in accuracy. Before `fit`, the default recipe scores from 0 to 1, uncalibrated.
+    notes. `recipe` is `default`, `notes` (for texts of several sentences) or `paper`, and chooses the `backbone` unless
+    one is given. `alignment` and `retrieval` switch EARA's two parts; `alignment` may also be a function
+    `(attention, types, mask)` to train with in place of `alignment_loss`. `paraphrases` is True, False or a glossary;
+    by default rare words are explained in every recipe but `paper`. `settings` changes single values of the recipe.
+    `fast` scores in fewer bits, at a small cost in accuracy. Before `fit`, a bi-encoder scores from 0 to 1,
+    uncalibrated.
     """
 
     _method, _recipes = "eara", RECIPES

@@ -77,6 +77,7 @@ def _version_of(record: Mapping[str, Any]) -> int:
     later |= any(not isinstance(part["frame"][end], int) for part in parts for end in ("start", "end"))
     head = record["about"].get("head") or {}
     later = later or head.get("kind") == "frozen" or "activation" in head
+    later |= record["about"]["settings"].get("network") == "coverage"
     return 2 if later or record["about"]["backbone"]["family"] not in _FIRST_FAMILIES else 1
 
 # %% ../../nbs/7_engine/12_storage.ipynb #97b44966

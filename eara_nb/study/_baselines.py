@@ -6,6 +6,7 @@
 __all__ = ['Baseline', 'checkup_items', 'check_up', 'check_up_beside_backbone', 'checkup_table']
 
 # %% ../../nbs/8_studies/02_baselines.ipynb #b39ba78c
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -33,6 +34,7 @@ from ..models._estimator import result_of
 from ..models._evaluation import at_hand, majority, untrained_scores
 from ..models._inputs import texts_of
 from ..models._result import Scores, label_of
+from ..models._similarity import BACKBONES, SimilarityModel
 from ..models._storage import Model
 from ._protocols import check_kind
 
@@ -55,12 +57,26 @@ def _spelling_cosine(pairs: pd.DataFrame, text: list[str]) -> Floats:
     idf = inverse_frequency(spelling_counts(text), len(text))
     return spelling_cosine(pairs["sentence1"].tolist(), pairs["sentence2"].tolist(), idf)
 
+
+def _length_ratio(pairs: pd.DataFrame) -> Floats:
+    counts = np.array([[len(text.split()) for text in pair] for pair in texts_of(pairs)])
+    return np.asarray(counts.min(1) / counts.max(1))
+
+
+def _untrained(pairs: pd.DataFrame, backbone: PathLike, device: str | None, cache: Cache) -> Floats:
+    known: dict[tuple[str, str], float] = cache.get(dict, "untrained scores", backbone)
+    if new := [pair for pair in texts_of(pairs) if pair not in known]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This model is untrained")
+            known.update(zip(new, SimilarityModel(backbone=backbone, device=device).predict(new), strict=True))
+    return np.array([known[pair] for pair in texts_of(pairs)])
+
 # %% ../../nbs/8_studies/02_baselines.ipynb #6cae66db
-_KINDS = ("embedding cosine", "cls cosine", "spelling cosine", "majority")
+_KINDS = ("embedding cosine", "cls cosine", "spelling cosine", "length ratio", "untrained", "majority")
 
 
 class Baseline(BaseEstimator):  # type: ignore[misc]
-    "A cosine or the majority class, called like a model. With `line`, a cosine is fitted to the training labels."
+    "A score that needs no labels, or the majority class, called like a model. `line` fits the score to the labels."
 
     def __init__(
         self,
@@ -83,7 +99,9 @@ class Baseline(BaseEstimator):  # type: ignore[misc]
 
     def checkpoint(self) -> PathLike | None:
         "The backbone that it reads, if any."
-        return None if self.kind in ("majority", "spelling cosine") else self.backbone or SENTENCE_MODEL
+        if self.kind in ("majority", "spelling cosine", "length ratio"):
+            return None
+        return self.backbone or (BACKBONES["default"] if self.kind == "untrained" else SENTENCE_MODEL)
 
     def fit(self, pairs: pd.DataFrame, **unused: object) -> Self:
         "Note the training pairs. Validation pairs are of no use to a baseline."
@@ -102,16 +120,20 @@ class Baseline(BaseEstimator):  # type: ignore[misc]
         if self.kind == "majority":
             return majority(np.array([label_of(label) for label in training["label"]]), len(pairs))
         if not self.line:
-            return self._cosine(pairs, pairs, cache)
+            return self._scores(pairs, pairs, cache)
         labels = numeric_labels(training)
-        line = LinearRegression().fit(self._cosine(training, pairs, cache)[:, None], labels)
-        scores = line.intercept_ + line.coef_[0] * self._cosine(pairs, pairs, cache)
+        line = LinearRegression().fit(self._scores(training, pairs, cache)[:, None], labels)
+        scores = line.intercept_ + line.coef_[0] * self._scores(pairs, pairs, cache)
         return np.asarray(scores.clip(labels.min(), labels.max()))
 
-    def _cosine(self, pairs: pd.DataFrame, test: pd.DataFrame, cache: Cache) -> Floats:
-        if backbone := self.checkpoint():
-            return _vector_cosine(pairs, backbone, "cls" if self.kind == "cls cosine" else "mean", self.device, cache)
-        return _spelling_cosine(pairs, _sentences(self._training, test))
+    def _scores(self, pairs: pd.DataFrame, test: pd.DataFrame, cache: Cache) -> Floats:
+        if self.kind == "length ratio":
+            return _length_ratio(pairs)
+        if not (backbone := self.checkpoint()):
+            return _spelling_cosine(pairs, _sentences(self._training, test))
+        if self.kind == "untrained":
+            return _untrained(pairs, backbone, self.device, cache)
+        return _vector_cosine(pairs, backbone, "cls" if self.kind == "cls cosine" else "mean", self.device, cache)
 
 # %% ../../nbs/8_studies/02_baselines.ipynb #4cb76ddc
 def checkup_items() -> pd.DataFrame:
