@@ -181,7 +181,9 @@ def test_every_flag_means_what_it_meant(released):
     for name, (*old, choices) in released["flags"].items():
         assert flags[name][:-1] == old, name
         assert set(choices or []) <= set(flags[name][-1] or []), name
-    assert not [name for name, (_, _, _, required, _) in flags.items() if required and name not in released["flags"]]
+    commands = {name.split()[0] for name in released["flags"]}  # a new command may require what it likes
+    added = [name for name in flags.keys() - released["flags"].keys() if name.split()[0] in commands]
+    assert not [name for name in added if flags[name][3]]
 
 
 @pytest.mark.filterwarnings("ignore")
