@@ -6,7 +6,6 @@
 __all__ = ['BACKBONES', 'SimilarityModel']
 
 # %% ../../nbs/3_models/05_similarity_model.ipynb #713dfa83
-import operator
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -180,8 +179,6 @@ class SimilarityModel(PairModel):
     """
 
     _method, _recipes = "eara", RECIPES
-    _fit_called = False
-    _untrained: tuple[list[Any], FitResult] | None = None  # and the arguments that it was made from
 
     def __init__(
         self,
@@ -247,18 +244,13 @@ class SimilarityModel(PairModel):
         check_size(pairs, 2 * settings.folds)
         return Plan(settings, Scores(label_scale(pairs, settings.scale)), self.backbone or BACKBONES[self.recipe])
 
-    def _result_before_fit(self) -> FitResult:
-        if self._fit_called or not settings_of(self).bi_encoder:
-            return super()._result_before_fit()
-        arguments = list(self.get_params(deep=False).values())
-        if self._untrained is None or any(map(operator.is_not, arguments, self._untrained[0])):
-            self._untrained = arguments, _untrained_result(self)
-            warnings.warn(
-                "This model is untrained. Its scores, from 0 to 1, rank pairs but are uncalibrated. "
-                "Train it on 16 or more labelled pairs to get your own scale.",
-                stacklevel=4,
-            )
-        return self._untrained[1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_untrained": None}  # a copy of an untrained model carries no weights
+    def _without_labels(self) -> FitResult | None:
+        if not settings_of(self).bi_encoder:
+            return None
+        result = _untrained_result(self)
+        warnings.warn(
+            "This model is untrained. Its scores, from 0 to 1, rank pairs but are uncalibrated. "
+            "Train it on 16 or more labelled pairs to get your own scale.",
+            stacklevel=5,
+        )
+        return result
