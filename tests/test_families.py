@@ -18,7 +18,7 @@ from sentence_transformers import SentenceTransformer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, build_index, load_dataset, load_model
 from eara_nb.encoder._alignment import Alignment, regularizer
-from eara_nb.encoder._backbones import load_backbone, load_masked_lm_head, locate
+from eara_nb.encoder._backbones import _read, load_backbone, load_masked_lm_head, locate
 from eara_nb.encoder._embeddings import embed
 from eara_nb.encoder._forward import collate, encode, encode_focus, layer_means
 from eara_nb.encoder._pooling import MODES
@@ -347,6 +347,20 @@ def test_an_index_reads_its_queries_as_it_read_its_sentences(toy_of, tmp_path):
         best = (embed(reader, queries) @ embed(reader, sentences).T).argmax(1)
         assert list(neighbours_in(load_index(tmp_path / name), queries).values()) == [[sentences[i]] for i in best]
         assert json.loads((tmp_path / name / "index.json").read_text())["version"] == version
+
+
+def test_an_index_that_was_begun_before_declarations_counted_ends_as_it_began(toy_of, tmp_path, monkeypatch):
+    folder, notes = shutil.copytree(toy_of("bert"), tmp_path / "model"), ["pain " * 90 + "fever", "Cough.", "A rash."]
+    bare, options = load_backbone(folder), {"out": tmp_path / "index", "shard_size": 1, "verbose": False}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("eara_nb.retrieval._shards.check_unused", lambda out: list(tmp_path.rglob("shard-*")) and 1 / 0)
+        build_index(notes, folder, **options)
+    declare(folder, ["mean"])
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')
+    _read.cache_clear()
+    assert load_backbone(folder).limit == 16 and load_backbone(folder).revision == bare.revision
+    vectors = np.vstack([part[:] for _, part in build_index(notes, folder, **options).shards()])
+    assert np.allclose(vectors, embed(bare, notes), atol=2e-3)
 
 
 @pytest.mark.parametrize(

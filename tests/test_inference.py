@@ -19,6 +19,8 @@ from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._toys import toy_checkpoint
 from eara_nb.models._inference import windows
 from eara_nb.models._inputs import CutWarning
+from eara_nb.study._protocols import Split
+from eara_nb.study._runner import Run
 from eara_nb.tools._export import export
 
 NAMES = ["NEUTRAL", "Contradiction", "entailment"]  # in an order of the checkpoint's own
@@ -111,6 +113,20 @@ def test_asking_for_tuning_gets_the_papers_prompt(nli, tmp_path):
     assert model.about_["head"]["kind"] == "classifier" and model.about_["history"]
     model.save(tmp_path / "model")
     assert load_model(tmp_path / "model").predict_proba(TEXTS[:3]) == pytest.approx(model.predict_proba(TEXTS[:3]))
+
+
+def test_checkpoints_of_a_tuning_run_are_gone_on_with(nli, tmp_path):
+    tuned = PromptModel(backbone=nli, paraphrases=False, settings={"epochs": 3}, verbose=False)
+    tuned.fit(PAIRS.head(8), checkpoints=tmp_path)
+    with pytest.warns(UserWarning, match="tunes the network"):
+        again = copy.copy(tuned).set_params(settings=None).fit(PAIRS.head(8), checkpoints=tmp_path)
+    assert again.predict_proba(TEXTS[:3]) == pytest.approx(tuned.predict_proba(TEXTS[:3]), abs=1e-5)
+
+
+def test_a_study_tells_its_settings_apart(nli):
+    changes = [None, {"explain": "all"}, {"epochs": 3}]
+    keys = {Run(PromptModel(backbone=nli, settings=each), Split(PAIRS, PAIRS)).key for each in changes}
+    assert len(keys) == len(changes)
 
 
 def test_long_evidence_is_read_to_its_end_and_only_a_long_claim_is_cut(nli):

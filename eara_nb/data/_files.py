@@ -192,6 +192,11 @@ class Work:
         "The files and folders that the job has stored."
         return sorted(path for path in self.folder.iterdir() if path.name != _RECORD and not path.name.startswith("."))
 
+    def begun_with(self, name: str, value: object) -> bool:
+        "Whether there are pieces, and they were made under this fact."
+        known = read_record(self.folder / _RECORD, "work", _WORK_VERSION)["facts"]
+        return bool(self.pieces()) and known.get(name) == value_hash(value)
+
     def agree(self, facts: Mapping[str, object]) -> None:
         "Note `facts`, whose values JSON can hold. Refuse to go on if the pieces were made under others."
         known = read_record(self.folder / _RECORD, "work", _WORK_VERSION)["facts"]

@@ -278,11 +278,29 @@ def _preview(name: str, folder: Path) -> _Preview:
     return _Preview(config, tokenizer, frame, declared)
 
 
+def _departure(name: str, folder: Path, prefix: str | None) -> list[Any]:
+    "What makes a checkpoint's vectors other than the plain mean of its text's tokens. Empty if nothing does."
+    if not (folder / "modules.json").is_file():
+        return [prefix] if prefix else []
+    with opening(name), warnings.catch_warnings(action="ignore"):  # loading it will warn
+        found = read_declaration(name, folder, prefix)
+    if not found or (found.modes == ["mean"] and not found.dense and not found.prefix):
+        return [prefix] if prefix else []
+    return [
+        found.modes,
+        found.pools_prefix,
+        found.dense,
+        found.prefix,
+        [w.sum().item() for w in found.weights.values()],
+    ]
+
+
 def locate(name: PathLike) -> tuple[Path, str]:
     "The folder that holds a backbone, and its revision."
     source, given, prefix = str(name).partition(PREFIX)
     folder, revision = find_checkpoint(source, partial(_preview, str(name)))
-    return folder, f"{revision}+{value_hash(prefix)[:8]}" if given else revision
+    departure = _departure(str(name), folder, prefix if given else None)
+    return folder, f"{revision}+{value_hash(departure)[:8]}" if departure else revision
 
 # %% ../../nbs/7_engine/03_backbones.ipynb #018b3b73
 def _read_model(name: str, folder: Path, config: Any, task: str) -> tuple[Any, set[str]]:

@@ -191,6 +191,6 @@ def find_checkpoint(name: str, check: Callable[[Path], object]) -> tuple[Path, s
     _check_complete(name, folder)
     shards = _weight_files(name, folder, ())
     converted = any((folder / file).is_file() for file in _VOCABULARIES)
-    patterns = (*_BASIC, *WEIGHT_FILES, *_DECLARED, *(() if converted else _SENTENCEPIECE))
+    patterns = (*_BASIC, *WEIGHT_FILES, *(() if converted else _SENTENCEPIECE))
     files = [*(file for pattern in patterns for file in sorted(folder.glob(pattern))), *map(folder.joinpath, shards)]
     return folder, value_hash([file_hash(file) for file in files if file.is_file()])

@@ -7,6 +7,7 @@ __all__ = ['MASKED_MODEL', 'BACKBONES', 'cloze_network', 'prompt_network', 'NotI
 
 # %% ../../nbs/3_models/07_prompt_model.ipynb #a19a2756
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -198,6 +199,9 @@ def _fit(
     model: "PromptModel", pairs: pd.DataFrame, held: pd.DataFrame, work: Work | None, cache: Cache | None
 ) -> FitResult:
     plan = model._plan(pairs)
+    if plan.frozen and work and work.pieces():  # a frozen fit stores none
+        warnings.warn(f"{work.folder} holds a run that tunes the network, and the fit goes on with that.", stacklevel=3)
+        plan = model._plan(pairs, tuned=True)
     settings, labels, prompt = plan.settings, plan.labels, Prompt(model.template, plan.words)
     labels.gold(held)  # refuses unknown labels
     job = start_job(model, plan, pairs, work, cache)
@@ -382,13 +386,13 @@ class PromptModel(PairModel):
             raise AttributeError("This model predicts scores, not classes.")
         return np.array(labels.classes)
 
-    def _plan(self, pairs: pd.DataFrame) -> Plan[Settings]:
+    def _plan(self, pairs: pd.DataFrame, tuned: bool = False) -> Plan[Settings]:
         settings = settings_of(self)
         check_size(pairs, settings.folds)
         labels, words = _labels_and_words(pairs, self.label_words, settings.scale)
         if classes := isinstance(labels, Classes):  # that one sentence follows from another says nothing of the reverse
             settings = replace(settings, symmetric=False)
-        if classes and _stays_frozen(self, words):
+        if classes and not tuned and _stays_frozen(self, words):
             return self._frozen_plan(labels, words)
         usual = MASKED_MODEL if self.recipe == "paper" else BACKBONES["classes" if classes else "scores"]
         return Plan(settings, labels, self.backbone or usual, self.template, words, self._sentence_encoder(settings))

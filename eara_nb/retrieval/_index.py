@@ -176,7 +176,9 @@ def _embed_shard(about: dict[str, Any], sentences: list[str], device: str | None
             f"The backbone {about['backbone']} has changed, or is another revision on a worker. "
             "Put it in a folder that every machine sees, and name that."
         )
-    return embed(frozen, sentences, about["pooling"], device, verbose)
+    return embed(
+        frozen if "declared" in about else frozen.plain or frozen, sentences, about["pooling"], device, verbose
+    )
 
 
 def _declares(backbone: Backbone, pooling: Pooling) -> bool:
@@ -229,7 +231,8 @@ def build_index(
     with claiming(out) as work:
         shards = cut(read_corpus(corpus, column, only=only), shard_size)
         frozen = load_backbone(name)
-        about = _about(name, frozen.revision, pooling, _declares(frozen, pooling), compress)
+        declared = _declares(frozen, pooling) and not work.begun_with("pooling", pooling)  # version 1 ends as it began
+        about = _about(name, frozen.revision, pooling, declared, compress)
         work.agree({"notes": _notes_hash(corpus), "shard size": shard_size})
         jobs = ((shard, partial(_embed_shard, about, shard, device, verbose and not scheduler)) for shard in shards)
         with connected(scheduler) if scheduler else nullcontext() as client:

@@ -124,7 +124,7 @@ def made_from(model: Estimator, pairs: pd.DataFrame, cache: Cache | None = None)
         if _method_of(model) == "prompt":
             values["companion"] = fit.sentence_encoder or False
         if fit.frozen:
-            values["frozen"] = True
+            values |= {"frozen": True, "settings": asdict(fit.settings)}
     cache = cache or Cache()
     for name in values.keys() & _CONTENTS.keys():
         values[name] = cache.get(partial(_CONTENTS[name], values[name]), "contents", name, values[name])
