@@ -197,14 +197,14 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
     def _plan(self, pairs: pd.DataFrame) -> Plan[Settings]:
         raise NotImplementedError
 
-    def _without_labels(self) -> FitResult | None:
+    def _without_labels(self, cache: Cache | None) -> FitResult | None:
         "The result that answers before any fit, if these arguments allow one."
         return None
 
-    def _result_before_fit(self) -> FitResult:
+    def _result_before_fit(self, cache: Cache | None) -> FitResult:
         arguments = list(self.get_params(deep=False).values())
         if self._untrained is None or any(map(operator.is_not, arguments, self._untrained[0])):
-            if self._fit_called or not (result := self._without_labels()):
+            if self._fit_called or not (result := self._without_labels(cache)):
                 raise NotFittedError(_NOT_FITTED)
             self._untrained = arguments, result
         return self._untrained[1]
@@ -239,10 +239,10 @@ def check_fit(model: PairModel, pairs: pd.DataFrame) -> Plan[Settings]:
     return model._plan(pairs)
 
 
-def result_of(model: PairModel) -> FitResult:
+def result_of(model: PairModel, cache: Cache | None = None) -> FitResult:
     "The result that answers for `model`: its fit's, or the untrained one, and sped up if the model is `fast`."
     check_arguments(fast=model.fast)
-    result = model.result_ if model.__sklearn_is_fitted__() else model._result_before_fit()
+    result = model.result_ if model.__sklearn_is_fitted__() else model._result_before_fit(cache)
     return result.fast if model.fast else result
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #e17c8fab

@@ -410,7 +410,7 @@ class PromptModel(PairModel):
             return {}
         return {label: words[label] for label in sorted(words, key=lambda label: (isinstance(label, str), label))}
 
-    def _without_labels(self) -> FitResult | None:
+    def _without_labels(self, cache: Cache | None) -> FitResult | None:
         settings_of(self)
         if not (words := self._words_before_fit()) or not set(words.values()) <= set(WORDS.values()):
             return None
@@ -421,7 +421,7 @@ class PromptModel(PairModel):
             )
         guess = next((label for label, word in words.items() if word == "maybe"), next(iter(words)))
         plan = self._frozen_plan(Classes(tuple(words), guess, any_names=not self.label_words), tuple(words.values()))
-        return _frozen_start(start_job(self, plan, pd.DataFrame(columns=["sentence1", "sentence2"])), plan)
+        return _frozen_start(start_job(self, plan, pd.DataFrame(columns=["sentence1", "sentence2"]), cache=cache), plan)
 
     def _sentence_encoder(self, settings: Settings) -> PathLike | None:
         # Someone who names a backbone may be offline, and gets a second one only by asking.

@@ -244,7 +244,7 @@ class SimilarityModel(PairModel):
         check_size(pairs, 2 * settings.folds)
         return Plan(settings, Scores(label_scale(pairs, settings.scale)), self.backbone or BACKBONES[self.recipe])
 
-    def _without_labels(self) -> FitResult | None:
+    def _without_labels(self, cache: Cache | None) -> FitResult | None:
         if not settings_of(self).bi_encoder:
             return None
         result = _untrained_result(self)

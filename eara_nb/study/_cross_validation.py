@@ -30,7 +30,7 @@ from eara_nb.data._metrics import (
     score_report,
 )
 from ..data._pairs import as_pairs, numeric_labels, pairs_hash
-from ..models._estimator import PairModel, check_arguments, check_fit
+from ..models._estimator import PairModel, check_arguments, check_fit, result_of
 from ..models._evaluation import baseline_report, report_table
 from ..models._inputs import texts_of
 from ..models._prompt import PromptModel
@@ -68,7 +68,7 @@ def _baselines(model: Model, split: Split, backbone: PathLike | None, cache: Cac
 _UNTRAINED = "the same model, untrained"
 
 
-def _untrained(model: Model, pairs: pd.DataFrame) -> _Guesses:
+def _untrained(model: Model, pairs: pd.DataFrame, cache: Cache) -> _Guesses:
     "What `model` would predict before any fit, if it can answer in the labels' terms."
     plan, fresh = check_fit(model, pairs), variant(model)
     if isinstance(plan.labels, Classes):  # the same checkpoints and class names, without what asks for tuning
@@ -81,7 +81,7 @@ def _untrained(model: Model, pairs: pd.DataFrame) -> _Guesses:
         return {}
     with suppress(NotFittedError), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This model is untrained")
-        return {_UNTRAINED: fresh.predict(pairs)}
+        return {_UNTRAINED: result_of(fresh, cache).predict(pairs, cache, warn=False).answers}
     return {}
 
 
@@ -171,7 +171,7 @@ def cross_validate(
         parts.append(pd.DataFrame(guesses, split.test.index))
     columns = {str(name): column.to_numpy() for name, column in pd.concat(parts).sort_index().items()}
     fold, predicted = columns.pop("fold"), columns.pop("model")
-    columns |= _untrained(model, pairs)
+    columns |= _untrained(model, pairs, cache)
     record = {
         "model": description,
         "data": {"rows": len(pairs), "sha256": pairs_hash(pairs), "folds": int(folds), "group": group},
