@@ -15,6 +15,7 @@ from notebook_cells import code_cells
 from stand_ins import standing_in
 
 from eara_nb import load_dataset, load_model
+from eara_nb.models import _prompt
 
 (NOTEBOOK,) = Path(__file__).parents[1].glob("nbs/*/*_colab.ipynb")
 SETTINGS, *CELLS = code_cells(NOTEBOOK)
@@ -92,8 +93,10 @@ def test_run_all_goes_on_after_a_disconnection(sample, uploads, toys, tmp_path, 
             raise ConnectionError
         return real_step(*args, **kwargs)
 
-    steps, real_step = [], torch.optim.AdamW.step
-    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    # A frozen network takes no step. Its fit is six heads, which are made again; the folds are not.
+    owner, name, repeated = (torch.optim.AdamW, "step", 0) if sample == "sample" else (_prompt, "fit_head", 6)
+    steps, real_step = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, step)
     pairs = load_dataset(sample, "train").head(20)
     sheet = pairs[["label", "sentence1", "sentence2"]].set_axis(["Grade", "Was", "Is"], axis=1)
     uploads.append({"ward.csv": sheet.to_csv(index=False).encode()})  # once: a second request would fail
@@ -107,7 +110,7 @@ def test_run_all_goes_on_after_a_disconnection(sample, uploads, toys, tmp_path, 
         assert load_model(saved).predict(pairs).tolist() == first["model"].predict(pairs).tolist()
 
         taken, again = len(steps), run_all(**settings)
-        assert len(steps) == taken and again["result"].record == first["result"].record
+        assert len(steps) == taken + repeated and again["result"].record == first["result"].record
 
         (saved.parent / "checkpoints").rename(tmp_path / "deleted")
         sheet.assign(Grade=sheet["Grade"].to_numpy()[::-1]).to_csv(saved.parent / "pairs/ward.csv", index=False)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from ..data._files import Cache, InputError, PathLike, Work
 from ..data._metrics import Floats, accuracy, class_report, score_report
@@ -284,7 +285,9 @@ def _fit_frozen(model: "PromptModel", job: Job[Settings], plan: Plan[Settings], 
     assert judge and result.prompt and isinstance(labels, Classes)
     network, members, targets = judge.network, members_of(labels.classes, plan.words), labels.targets(pairs)
     check_job(replace(job, provenance=result.provenance), model, plan, network, pairs, pairs.head(0))
-    read, unseen = judge.read(judge.decide(texts_of(pairs))[1]), np.empty((len(pairs), 3))
+    texts, unseen = texts_of(pairs), np.empty((len(pairs), 3))
+    starts = tqdm(range(0, len(texts), 64), "Reading", disable=not job.verbose, leave=False, delay=5, mininterval=2)
+    read = judge.read([pair for i in starts for pair in judge.decide(texts[i : i + 64])[1]])
     for rows, out in parts_of(pairs, 5, job.provenance.seed):
         unseen[out] = read.part(out).corrected(*fit_head(read.part(rows), targets[rows], members, network.states))
     head, bias = fit_head(read, targets, members, network.states)
