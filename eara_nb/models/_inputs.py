@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Texts', 'Pair', 'Reader', 'Network', 'outputs_of', 'texts_of', 'source_of', 'correlation', 'CutWarning',
-           'warn_of_cuts']
+           'cut_warning', 'warn_of_cuts']
 
 # %% ../../nbs/7_engine/09_inputs.ipynb #d4b5eff6
 import warnings
@@ -160,9 +160,14 @@ class CutWarning(UserWarning):
     "Some pairs were too long for the model."
 
 
+def cut_warning(count: int, total: int, places: Sequence[str], max_length: int) -> CutWarning:
+    "The warning that `count` of `total` pairs were too long. `places` names the first three."
+    shown = "; ".join(places) + "; ..." * (count > 3)
+    return CutWarning(f"{count} of {total} pairs were cut to {max_length} tokens ({shown}).")
+
+
 def warn_of_cuts(pairs: pd.DataFrame, cut: Sequence[bool] | NDArray[np.bool_], max_length: int) -> None:
     "Count the pairs that were too long, and name the first few."
     if positions := np.flatnonzero(cut).tolist():
-        places = "; ".join(where(pairs, position) for position in positions[:3]) + "; ..." * (len(positions) > 3)
-        message = f"{len(positions)} of {len(pairs)} pairs were cut to {max_length} tokens ({places})."
-        warnings.warn(message, CutWarning, stacklevel=4)
+        places = [where(pairs, position) for position in positions[:3]]
+        warnings.warn(cut_warning(len(positions), len(pairs), places, max_length), stacklevel=4)

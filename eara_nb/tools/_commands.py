@@ -295,11 +295,10 @@ class _Cuts:
         self.count, self.total = self.count + len(positions), self.total + len(pairs)
 
     def warn(self, max_length: int) -> None:
+        from eara_nb.models._inputs import cut_warning
+
         if self.count:
-            places = "; ".join(self.places) + "; ..." * (self.count > 3)
-            warnings.warn(
-                f"{self.count} of {self.total} pairs were cut to {max_length} tokens ({places}).", stacklevel=2
-            )
+            warnings.warn(cut_warning(self.count, self.total, self.places, max_length), stacklevel=2)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #c8e6707e
 def _new_columns(model: Model, pairs: pd.DataFrame, args: Namespace, flag: bool, cuts: _Cuts) -> pd.DataFrame:
