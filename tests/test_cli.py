@@ -228,6 +228,12 @@ def test_paraphrase_lists_its_insertions(capsys, home):
     ) == (5, 10)
 
 
+def test_umls_reaches_the_tagger(capsys, home, toy, tmp_path):
+    train = ["train", home / "scores.csv", "--out", tmp_path / "model", "--backbone", toy, *QUICK]
+    for command in (["tag", "Zorbex"], train):
+        assert "has no MRCONSO.RRF" in eara(capsys, *command, "--umls", home)[2]
+
+
 def table(*labels, header="sentence1,sentence2,label"):
     return "\n".join([header, *(f"Secret pain {i}.,No pain.,{label}" for i, label in enumerate(labels))])
 

@@ -65,7 +65,7 @@ def _declare_tag(parser: ArgumentParser) -> None:
 
 
 def _tag(args: Namespace) -> None:
-    spans = eara_nb.Tagger(mesh=args.mesh, terms=args.terms)(args.text)
+    spans = eara_nb.Tagger(mesh=args.mesh, terms=args.terms, umls=args.umls)(args.text)
     if args.json:
         print(json.dumps([span._asdict() for span in spans]))
         return

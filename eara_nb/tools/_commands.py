@@ -23,12 +23,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from eara_nb.data._output import Write
+    from eara_nb.data._text import File
     from eara_nb.models._storage import Model
     from eara_nb.study._cross_validation import CrossValidation
 
 # %% auto #0
-__all__ = ['OUT_HELP', 'TRAIN', 'PREDICT', 'EVALUATE', 'EXPLAIN', 'MATCH', 'VERIFY', 'EXPORT', 'INDEX', 'Command', 'count',
-           'comma_list', 'assignment', 'grouped', 'add_device', 'add_data', 'read_data', 'add_terms', 'add_glossary']
+__all__ = ['OUT_HELP', 'TRAIN', 'Chunks', 'PREDICT', 'EVALUATE', 'EXPLAIN', 'MATCH', 'VERIFY', 'EXPORT', 'INDEX', 'Command',
+           'count', 'comma_list', 'assignment', 'grouped', 'add_device', 'add_file_flags', 'add_data', 'read_data',
+           'page_output', 'given_flags', 'add_terms', 'add_glossary', 'chunks_of', 'write_scored', 'open_collections']
 
 # %% ../../nbs/9_tools/05_commands.ipynb #b9e3e452
 class Command(NamedTuple):
@@ -87,7 +89,8 @@ def _open_model(args: Namespace) -> Model:
     return eara_nb.load_model(args.model, args.device, fast=args.fast)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #468357c9
-def _add_file_flags(add: Callable[..., object]) -> None:
+def add_file_flags(add: Callable[..., object]) -> None:
+    "Declare how a file is read, by a parser's or a group's `add_argument`."
     add("--sheet", help="a workbook's sheet, by name or by number from 1")
     add("--encoding", help="such as cp1251, for text that is not Unicode or Windows-1252")
 
@@ -98,7 +101,7 @@ def add_data(parser: ArgumentParser) -> None:
     add("data", metavar="DATA", help="a file of pairs, - for standard input, or a benchmark's name")
     columns = "the two sentence columns, then the label's or several raters', by name or by number from 1"
     add("--columns", metavar="A,B[,LABEL]", type=comma_list, help=columns)
-    _add_file_flags(add)
+    add_file_flags(add)
     add("--split", help="a benchmark's split; by default its training or test part, as fits the command")
 
 
@@ -131,7 +134,7 @@ OUT_HELP = ".csv, .tsv, .json, .jsonl (each perhaps .gz), .xlsx or .parquet; by 
 
 
 @contextmanager
-def _output(path: str | None, overwrite: bool, inputs: Iterable[str | None]) -> Iterator[TextIO]:
+def page_output(path: str | None, overwrite: bool, inputs: Iterable[str | None]) -> Iterator[TextIO]:
     "A draft that becomes `path` when the block ends well. With no `path`, standard output."
     from eara_nb.data._output import check_not_input
 
@@ -143,7 +146,7 @@ def _output(path: str | None, overwrite: bool, inputs: Iterable[str | None]) -> 
         yield out
 
 
-def _given(args: Namespace, *names: str) -> dict[str, Any]:
+def given_flags(args: Namespace, *names: str) -> dict[str, Any]:
     "Those of the flags `names` that have a value. The others keep the defaults of the function that takes them."
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
@@ -159,6 +162,7 @@ def add_terms(parser: ArgumentParser) -> None:
     "Declare the flags for a user's own entities."
     parser.add_argument("--terms", metavar="FILE", help="a table of your own terms and their entity types")
     parser.add_argument("--mesh", action="store_true", help="also tag MeSH terms (a download)")
+    parser.add_argument("--umls", metavar="FOLDER", help="also tag UMLS terms, from your MRCONSO.RRF and MRSTY.RRF")
 
 
 def add_glossary(parser: ArgumentParser) -> None:
@@ -217,16 +221,16 @@ _OWN_FLAGS = {
 
 
 def _model_for(args: Namespace, method: str) -> Model:
-    if foreign := list(_given(args, *_OWN_FLAGS["prompt" if method == "eara" else "eara"])):
+    if foreign := list(given_flags(args, *_OWN_FLAGS["prompt" if method == "eara" else "eara"])):
         raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to the {method} method. See --method.")
     if args.glossary and args.paraphrases is False:
         raise InputError("--glossary does nothing with --no-paraphrases.")
-    given = _given(args, "backbone", "recipe", "seed", "device", "alignment", "paraphrases")
-    given |= _given(args, "corpus", "retrieval", "template", "head_from", "companion")
-    if args.terms or args.mesh:
+    given = given_flags(args, "backbone", "recipe", "seed", "device", "alignment", "paraphrases")
+    given |= given_flags(args, "corpus", "retrieval", "template", "head_from", "companion")
+    if args.terms or args.mesh or args.umls:
         if not given.get("alignment", method == "eara"):
-            raise InputError("--terms and --mesh do nothing without --alignment.")
-        given["tagger"] = eara_nb.Tagger(mesh=args.mesh, terms=args.terms)
+            raise InputError("--terms, --mesh and --umls do nothing without --alignment.")
+        given["tagger"] = eara_nb.Tagger(mesh=args.mesh, terms=args.terms, umls=args.umls)
     if args.glossary:
         given["paraphrases"] = eara_nb.Glossary(args.glossary)
     if args.label_word:
@@ -257,7 +261,9 @@ def _train(args: Namespace) -> None:
         raise InputError("--group needs --cv, and --validation cannot go with it.")
     pairs = as_pairs(read_data(args, "train", "dev"), labelled=True)
     read = partial(eara_nb.read_pairs, columns=args.columns, encoding=args.encoding)
-    extra: dict[str, Any] = {name: read(path) for name, path in _given(args, "validation", "exclude").items() if path}
+    extra: dict[str, Any] = {
+        name: read(path) for name, path in given_flags(args, "validation", "exclude").items() if path
+    }
     if "validation" in extra:
         warn_of_leaks(pairs, extra["validation"])
     method = args.method or ("prompt" if isinstance(pairs["label"].iloc[0], str) else "eara")
@@ -324,12 +330,24 @@ def _new_columns(model: Model, pairs: pd.DataFrame, args: Namespace, flag: bool,
     return (added.assign(unreadable=unreadable_rows(result.reader.vocabulary, pairs)) if flag else added).round(6)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #2825ef74
-def _write_scored(
-    chunks: Callable[[], Iterable[tuple[pd.DataFrame, pd.DataFrame]]],
-    score: Callable[[pd.DataFrame], pd.DataFrame],
-    write: Write,
-) -> None:
-    "Write rows with the columns that `score` adds. A chunk is some rows as they stand, and the same as pairs."
+Chunks = Callable[[], Iterable[tuple["pd.DataFrame", "pd.DataFrame"]]]  # some rows as they stand, and the same as pairs
+
+
+def chunks_of(args: Namespace) -> tuple[Chunks, File | None]:
+    "DATA in chunks, with its labels unread; and its file, if writing the rows over it would lose something."
+    from eara_nb.data._output import survives_rewriting
+    from eara_nb.data._pairs import read_unlabelled
+
+    if _is_benchmark(args):
+        return partial(iter, [(pairs := read_data(args, "test"), pairs)]), None
+    file = eara_nb.File(args.data, args.encoding)
+    at_risk = args.overwrite and not survives_rewriting(file, args.columns or ())
+    chunks = partial(read_unlabelled, args.data, args.columns, encoding=args.encoding, sheet=args.sheet)
+    return chunks, file if at_risk else None
+
+# %% ../../nbs/9_tools/05_commands.ipynb #9e1c9cdc
+def write_scored(chunks: Chunks, score: Callable[[pd.DataFrame], pd.DataFrame], write: Write) -> None:
+    "Write rows with the columns that `score` adds to their pairs."
     from tqdm.auto import tqdm
 
     total = 0
@@ -358,20 +376,15 @@ def _declare_predict(parser: ArgumentParser) -> None:
 
 
 def _predict(args: Namespace) -> None:
-    from eara_nb.data._output import survives_rewriting, table_output
-    from eara_nb.data._pairs import read_unlabelled
+    from eara_nb.data._output import table_output
     from eara_nb.models._doubts import warn_of_unreadable
     from eara_nb.models._estimator import result_of
 
-    benchmark = read_data(args, "test") if _is_benchmark(args) else None
-    read_file = partial(read_unlabelled, args.data, args.columns, encoding=args.encoding, sheet=args.sheet)
-    chunks = read_file if benchmark is None else partial(iter, [(benchmark, benchmark)])
-    file = eara_nb.File(args.data, args.encoding)
-    at_risk = benchmark is None and args.overwrite and not survives_rewriting(file, args.columns or ())
-    with table_output(args.out, args.overwrite, [args.model, file if at_risk else None]) as write:
+    chunks, at_risk = chunks_of(args)
+    with table_output(args.out, args.overwrite, [args.model, at_risk]) as write:
         model, cuts = _open_model(args), _Cuts()
         flag = warn_of_unreadable(result_of(model).reader.vocabulary, (pairs for _, pairs in chunks())) > 0
-        _write_scored(chunks, partial(_new_columns, model, args=args, flag=flag, cuts=cuts), write)
+        write_scored(chunks, partial(_new_columns, model, args=args, flag=flag, cuts=cuts), write)
     cuts.warn(result_of(model).networks[0].max_length)
 
 
@@ -416,7 +429,7 @@ def _figures(report: Mapping[str, Any], caveat: str) -> Iterator[str]:
 def _evaluate(args: Namespace) -> None:
     from eara_nb.study._baselines import check_up_beside_backbone
 
-    with _output(args.report, args.overwrite, [args.model, args.data, args.train]) as page:
+    with page_output(args.report, args.overwrite, [args.model, args.data, args.train]) as page:
         pairs, training = read_data(args, "test"), _training_pairs(args) if args.train else None
         model = _open_model(args)
         gives_scores = not hasattr(model, "classes_")
@@ -444,7 +457,7 @@ def _declare_explain(parser: ArgumentParser) -> None:
 
 
 def _explain(args: Namespace) -> None:
-    with _output(args.out, args.overwrite, [args.model]) as page:
+    with page_output(args.out, args.overwrite, [args.model]) as page:
         explanation = _open_model(args).explain(args.sentence1, args.sentence2)
         if args.out:
             page.write(explanation.to_html())
@@ -466,7 +479,7 @@ def _declare_match(parser: ArgumentParser) -> None:
     add("--column", help="the column of text")
     add("--whole", action="store_true", help="do not cut rows into sentences")
     add("--candidates", metavar="N", type=count, help="pairs to score for each sentence; by default 40")
-    _add_file_flags(add)
+    add_file_flags(add)
     add("--out", metavar="FILE", help=OUT_HELP)
     add("--overwrite", action="store_true", help="replace that file if it exists")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -474,7 +487,8 @@ def _declare_match(parser: ArgumentParser) -> None:
     add("--to-label", metavar="N", type=count, help="write a spread of N pairs to label, not the matches")
 
 # %% ../../nbs/9_tools/05_commands.ipynb #52018f4a
-def _collections(args: Namespace, *names: str | None) -> list[Any]:
+def open_collections(args: Namespace, *names: str | None) -> list[Any]:
+    "Each of `names` as a corpus's name, or as a file that is read by the flags."
     from eara_nb.data._corpora import CORPORA
 
     return [name if name in CORPORA else eara_nb.File(name, args.encoding, args.sheet) for name in names if name]
@@ -486,8 +500,8 @@ def _match(args: Namespace) -> None:
     if args.clusters and (args.threshold is None or args.other):
         raise InputError("--clusters needs --threshold, and a single collection.")
     with table_output(args.out, args.overwrite, [args.model, args.file, args.other]) as write:
-        files = _collections(args, args.file, args.other)
-        options = _given(args, "top", "threshold", "group", "id", "column", "whole", "candidates")
+        files = open_collections(args, args.file, args.other)
+        options = given_flags(args, "top", "threshold", "group", "id", "column", "whole", "candidates")
         found = eara_nb.match(_open_model(args), *files, **options)
         table = found.to_label(args.to_label) if args.to_label else found.clusters if args.clusters else found.pairs
         assert table is not None
@@ -517,15 +531,15 @@ def _declare_verify(parser: ArgumentParser) -> None:
     add("--id", metavar="COLUMN", help="its column of ids")
     add("--claim-column", metavar="COLUMN", help="the column of text in CLAIMS; by default claim or summary")
     add("--claim-id", metavar="COLUMN", help="its column of ids")
-    _add_file_flags(add)
+    add_file_flags(add)
 
 
 def _verify(args: Namespace) -> None:
     from eara_nb.data._output import table_output
 
     with table_output(args.out, args.overwrite, [args.model, args.claims, args.corpus]) as write:
-        options = _given(args, "top", "group", "column", "id", "claim_column", "claim_id", "whole", "retriever")
-        claims, corpus = _collections(args, args.claims, args.corpus)
+        options = given_flags(args, "top", "group", "column", "id", "claim_column", "claim_id", "whole", "retriever")
+        claims, corpus = open_collections(args, args.claims, args.corpus)
         write((table := eara_nb.verify(claims, corpus, _open_model(args), **options)).round(6))
     counts = ", ".join(f"{number:,} {verdict}" for verdict, number in table["verdict"].value_counts().items())
     print(f"Verdicts: {counts}.", file=sys.stderr)
@@ -541,7 +555,7 @@ def _declare_export(parser: ArgumentParser) -> None:
     add("--fold", metavar="N", type=count, default=1, help="which of the networks that vote; by default the first")
     add("--data", metavar="DATA", help="pairs on which to measure what is lost; by default the bundled sample")
     add("--columns", metavar="A,B[,LABEL]", type=comma_list, help="DATA's columns")
-    _add_file_flags(add)
+    add_file_flags(add)
     add("--split", help="a benchmark's split; by default its test part")
 
 # %% ../../nbs/9_tools/05_commands.ipynb #b5f11e5e
@@ -572,7 +586,7 @@ def _declare_index(parser: ArgumentParser) -> None:
     add("--column", help="a table's text column, by name or by number from 1")
     condition = partial(assignment, advice="write COLUMN=VALUE")
     add("--only", metavar="COLUMN=VALUE", type=condition, action="append", help="keep to such rows; may be repeated")
-    _add_file_flags(add)
+    add_file_flags(add)
     add = parser.add_argument_group("embedding").add_argument
     add("--backbone", metavar="NAME", help="a model on the hub, or a folder; by default all-MiniLM-L6-v2")
     add("--pooling", choices=["mean", "cls"], help="mean (cosine) by default, or the paper's cls (inner product)")
@@ -584,7 +598,7 @@ def _declare_index(parser: ArgumentParser) -> None:
 def _index(args: Namespace) -> None:
     from eara_nb.retrieval._index import Index, build_index, load_index, ready_index
 
-    options = _given(args, "column", "backbone", "pooling", "device", "scheduler", "shard_size")
+    options = given_flags(args, "column", "backbone", "pooling", "device", "scheduler", "shard_size")
     only, how_to_read = grouped(args.only or []), args.encoding or args.sheet
     if isinstance(source := ready_index(args.corpus), Index):
         if options or only or how_to_read or not args.compress:
