@@ -59,6 +59,12 @@ def test_rows_order_and_labels(open_data, name, split, files, options, columns, 
     assert len(pairs) == size and load_dataset(name)["id"].is_unique and pairs.attrs["source"] == name
 
 
+def test_medec(open_data):
+    pairs, raw = _datasets.medec_pairs(), by_pandas(open_data.glob("medec/*.csv")).query("`Error Flag` == 1")
+    assert pairs.values.tolist() == raw[["Text ID", "Error Sentence", "Corrected Sentence"]].values.tolist()
+    assert len(pairs) == 319 and pairs["id"].is_unique
+
+
 def test_check_covid(open_data):
     folder, pairs = open_data / "check-covid", load_dataset("check-covid").set_index("id")
     abstracts = pd.read_json(folder / "corpus.json", lines=True, dtype=False).set_index("cord_id")["abstract"]
