@@ -131,7 +131,7 @@ def test_prompt_model_gives_its_probabilities_as_a_masked_lm(family, toys, tmp_p
     ids = [tokenizer.encode(f" {word}", add_special_tokens=False)[0] for word in model.about_["labels"]["words"]]
     logits = theirs(**inputs).logits[inputs["input_ids"] == tokenizer.mask_token_id][0]
     assert np.allclose(logits[ids].softmax(0), model.predict_proba(TEXTS[:1])[0], atol=1e-5)
-    assert record["difference"]["agreement"] == 1
+    assert record["difference"]["agreement"] == 1 and record["caution"] is None
     expected = dict(zip(model.classes_, model.predict_proba(CARD_PAIR)[0], strict=True))
     assert cards_answer(tmp_path) == pytest.approx(expected, abs=1e-5)
     original = loaded("AutoModelForMaskedLM", toys[family])[0].get_output_embeddings().weight
@@ -184,7 +184,8 @@ def test_command(toy, tmp_path, monkeypatch, capsys):
     SCORED.to_csv("ward-seven.csv", index=False)
     CLASSED.to_csv("classes.csv", index=False)
     assert main(["export", "model", "--out", "out", "--data", "ward-seven.csv"]) == 0
-    said, card = capsys.readouterr().out, (tmp_path / "out/README.md").read_text()
+    (said, warned), card = capsys.readouterr(), (tmp_path / "out/README.md").read_text()
+    assert "warning: This export is NOT the model" in warned and "NOT the model" in card.splitlines()[2]
     assert "on 10 pairs" in said and "Against the labels" in said and said.partition("\n\n")[2] in card
     assert "ward-seven" not in card and SCORED["sentence1"][0] not in card and "not a medical device" in card
     assert json.loads((tmp_path / "out/export.json").read_text())["version"] == 1

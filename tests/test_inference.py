@@ -2,6 +2,7 @@
 
 import copy
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from sklearn.exceptions import NotFittedError
 from eara_nb import InputError, PromptModel, load_dataset, load_model, read_pairs
 from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._toys import toy_checkpoint
+from eara_nb.models import _prompt
 from eara_nb.models._inference import windows
 from eara_nb.models._inputs import CutWarning
 from eara_nb.study._protocols import Split
@@ -100,12 +102,23 @@ def test_it_is_saved_whole_and_fits_again_the_same_way(fitted, tmp_path):
 
 
 def test_its_export_is_the_checkpoint_under_the_users_classes(fitted, nli, tmp_path):
-    record = export(fitted, tmp_path / "out", PAIRS.head(4), "a sample")
+    with pytest.warns(UserWarning, match="NOT the model.*probabilities differ"):
+        record = export(fitted, tmp_path / "out", PAIRS.head(4), "a sample")
     assert "nearly all that the labels taught" in json.dumps(record)
     inputs = transformers.AutoTokenizer.from_pretrained(nli)(TEXTS[:4], padding=True, return_tensors="pt")
     opened = (transformers.AutoModelForSequenceClassification.from_pretrained(each) for each in (tmp_path / "out", nli))
     ours, theirs = (model(**inputs).logits.detach() for model in opened)
     assert (ours - theirs[:, [1, 2, 0]] / 2.5).std(0).max() < 1e-4
+
+
+def test_threads_share_one_start_and_get_the_same_answers(nli, monkeypatch):
+    starts, start = [], _prompt._frozen_start
+    monkeypatch.setattr(_prompt, "_frozen_start", lambda *args: starts.append(1) or start(*args))
+    model = PromptModel(backbone=nli, paraphrases=False)
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(model.predict_proba, [TEXTS[i::6] for i in range(6)]))
+    alone = model.predict_proba(TEXTS)
+    assert len(starts) == 1 and all(np.allclose(each, alone[i::6], atol=1e-5) for i, each in enumerate(answers))
 
 
 def test_asking_for_tuning_gets_the_papers_prompt(nli, tmp_path):

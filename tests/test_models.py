@@ -52,6 +52,14 @@ def fitted(kind, backbone, changes=None, pairs=PAIRS, **arguments):
     )
 
 
+def test_one_label_unlike_the_rest_is_learned_by_the_networks_that_see_it(toy):
+    pairs = [("fever", "fever", 5), *((f"pain {i}", "no", 0) for i in range(15))]
+    changes = {"folds": 3, "epochs": 8, "learning_rate": 1e-2, "dropout": 0}
+    with pytest.warns(UserWarning, match="one of the 3 networks learns only that value"):
+        scores = fitted("paper", toy, changes, pairs, retrieval=False, alignment=False).predict(pairs)
+    assert scores[0] > 1 > scores[1:].max()
+
+
 @pytest.fixture(scope="module", params=list(KINDS))
 def model(request, toys):
     return fitted(request.param, toys["roberta"], paraphrases=True, alignment=True)

@@ -1,5 +1,6 @@
 "Kills, full disks and rival commands: what was there before still opens, and nothing half-written is taken for whole."
 
+import errno
 import json
 import os
 import resource
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,8 @@ import pytest
 from mishaps import SEEDS, finish, kill, needs_fork, start
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
-from eara_nb.data._files import hash_files, working_in
+from eara_nb.data import _files
+from eara_nb.data._files import BusyError, hash_files, working_in
 from eara_nb.eara import alignment_loss
 from eara_nb.encoder import _training
 from eara_nb.entities._spans import Span
@@ -70,6 +73,41 @@ def test_killed_training_resumes_to_the_same_bytes(seed, home, toy, unbroken, tm
         finish(main, command)
         assert not (tmp_path / "model.unfinished").exists()
     assert hash_files(tmp_path / "model") == hash_files(expected)
+
+
+def without_flock(patch, code):
+    def flock(*args):
+        raise OSError(code, os.strerror(code))
+
+    patch.setattr("fcntl.flock", flock)
+    patch.setattr(_files, "_RENEWAL_SECONDS", 0.02)
+    patch.setattr(_files, "_LEASE_SECONDS", 2.0)
+
+
+def hold_on_another_machine(folder, code):
+    without_flock(patch := pytest.MonkeyPatch(), code)
+    patch.setattr("socket.gethostname", lambda: "another-node")
+    with working_in(folder) as work:
+        (work.folder / "piece").touch()
+        time.sleep(300)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_with_no_flock_a_living_job_keeps_its_folder_and_a_killed_one_frees_it(code, tmp_path, monkeypatch):
+    without_flock(monkeypatch, code)
+    holder = start(hold_on_another_machine, folder := tmp_path / "work", code)
+    try:
+        while holder.is_alive() and not (folder / "piece").exists():
+            time.sleep(0.01)
+        with pytest.raises(BusyError), working_in(folder):
+            pass
+    finally:
+        holder.kill()
+        holder.join()
+    assert "another-node" in (folder / ".lock.lease").read_text()
+    with working_in(folder, keep=False) as work:
+        assert work.pieces() == [folder / "piece"]
+    assert not folder.exists()
 
 
 def save_again_and_again(source, folder):

@@ -5,6 +5,7 @@ sample. Never remake one: when a format changes, add a folder for the new versio
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import numpy as np
 import pytest
 
 from eara_nb import InputError, SimilarityModel, load_dataset, load_model
-from eara_nb.data._files import read_record
+from eara_nb.data._files import working_in
 from eara_nb.models._storage import MODEL_VERSION
-from eara_nb.study._runner import RUN_VERSION
+from eara_nb.retrieval._index import load_index
+from eara_nb.study._runner import RUN_VERSION, read_run
 from eara_nb.study._summaries import SUMMARY_VERSION, load_summary
 
 STORED = Path(__file__).parent / "stored"
@@ -41,7 +43,7 @@ def test_a_stored_model_gives_the_answers_that_it_gave(name, tmp_path):
 def test_a_stored_study_opens():
     summary = load_summary("tiny", STORED / "study-1")
     (key,) = summary.cell("sample", "model")["runs"]
-    run = read_record(STORED / f"study-1/runs/{key}.json", "run", RUN_VERSION)["test"]
+    run = read_run(STORED / f"study-1/runs/{key}.json")["test"]
     gold = load_dataset("sample").set_index("id").loc[run["id"], "label"]
     stored = summary.cell("sample", "model")["metrics"]["mae"]["value"]
     assert stored == pytest.approx(abs(gold - run["prediction"]).mean(), abs=1e-4)
@@ -62,6 +64,45 @@ def test_every_damaged_file_is_named(name, harm, tmp_path):
         file.write_bytes(whole)
     (folder / "README.md").write_text("The card is the user's to edit.")
     assert len(load_model(folder).predict(PAIRS)) == 3
+
+
+def spoilt(value, opaque, place=()):
+    "Each field's dotted name, with a copy of `value` that misspells it, and one that gives it another type."
+    for name, inner in value.items() if isinstance(value, dict) and not opaque & set(place) else ():
+        rest, here = {key: each for key, each in value.items() if key != name}, (*place, name)
+        yield ".".join(here), rest | {f"{name}_": inner}
+        yield ".".join(here), rest | {name: [[None]] if isinstance(inner, str | dict | None) else {"a": 1}}
+        yield from ((field, rest | {name: changed}) for field, changed in spoilt(inner, opaque, here))
+
+
+def check_each_field(file, load, opaque):
+    "The insides of the fields `opaque` are left alone."
+    whole = json.loads(file.read_text())
+    for field, changed in spoilt(whole, opaque):
+        file.write_text(json.dumps(changed))
+        with pytest.raises(InputError, match=rf"{file.name} .* field {re.escape(field)}"):
+            load()
+
+
+@pytest.mark.parametrize(
+    "name", ["model-1-twin", "model-1-classes", "model-2-frozen", "model-2-scores", "model-2-cross"]
+)
+def test_a_models_missing_or_mistyped_field_is_named(name, tmp_path):
+    folder = shutil.copytree(STORED / name, tmp_path / "model")
+    opaque = {"held_out", "tagger", "glossary", "files", "config"}
+    check_each_field(folder / "model.json", lambda: load_model(folder), opaque)
+
+
+def test_the_other_formats_name_their_fields_too(tmp_path):
+    index, study = (shutil.copytree(STORED / name, tmp_path / name) for name in ("index-1", "study-1"))
+    check_each_field(index / "index.json", lambda: load_index(index), set())
+    check_each_field(study / "tiny.json", lambda: load_summary("tiny", study), set())
+    file = next(study.glob("runs/*.json"))
+    file.write_text(file.read_text().replace('"prediction"', '"guess"'))
+    with pytest.raises(InputError, match=r"field test\.prediction is missing"):
+        read_run(file)
+    with working_in(tmp_path / "work") as work:
+        check_each_field(work.folder / "work.json", work.facts, set())
 
 
 def test_a_newer_model_asks_for_an_upgrade(tmp_path):

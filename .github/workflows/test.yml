@@ -34,6 +34,8 @@ jobs:
         run: |
           python -m venv .venv
           pipx run uv pip install --python .venv/bin/python --torch-backend cpu --constraint constraints.txt torch
+      - name: Let Chromium make its sandbox, which Ubuntu's AppArmor forbids by default
+        run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
 
   lowest:

@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'InputError', 'check_argument', 'is_switch', 'check_switches', 'check_unused', 'atomic_file',
-           'atomic_folder', 'write_record', 'read_record', 'file_hash', 'value_hash', 'hash_files', 'check_files',
-           'Work', 'unfinished', 'BusyError', 'working_in', 'Cache', 'bundled', 'cache_dir']
+           'atomic_folder', 'record_shape', 'check_fields', 'write_record', 'read_record', 'file_hash', 'value_hash',
+           'hash_files', 'check_files', 'Work', 'unfinished', 'BusyError', 'working_in', 'Cache', 'bundled',
+           'cache_dir']
 
 # %% ../../nbs/5_data/01_files.ipynb #443de6e7
 import errno
@@ -17,13 +18,15 @@ import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib import resources
 from numbers import Real
 from pathlib import Path
+from types import GenericAlias
 from typing import Any, TypeVar, cast
 
 import platformdirs
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 # %% ../../nbs/5_data/01_files.ipynb #6c565698
 PathLike = str | os.PathLike[str]
@@ -129,6 +132,44 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
             target.rmdir()  # empty; Windows will not rename over it
         draft.replace(target)
 
+# %% ../../nbs/5_data/01_files.ipynb #fbc5e619
+def record_shape(fields: Mapping[str, Any], closed: bool = False) -> Any:
+    "The type of a JSON object with these `fields`, and if it is `closed` no others. They may nest, as `[{...}]` too."
+    from pydantic import with_config
+    from typing_extensions import TypedDict  # pydantic's choice before Python 3.12
+
+    def type_of(kind: Any) -> Any:
+        if isinstance(kind, list):
+            return GenericAlias(list, type_of(kind[0]))
+        return record_shape(kind) if isinstance(kind, dict) else kind
+
+    types = {name: type_of(kind) for name, kind in fields.items()}
+    return with_config({"extra": "forbid" if closed else "ignore"})(cast(Any, TypedDict)("Record", types))
+
+
+@cache
+def _validator(shape: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(shape)
+
+# %% ../../nbs/5_data/01_files.ipynb #ee4aad67
+def check_fields(path: PathLike, record: Mapping[str, Any], shape: Any) -> None:
+    "Refuse the `record` of the file `path` unless it has the fields of a `record_shape`, each of its type."
+    try:
+        _validator(shape).validate_json(json.dumps(record), strict=True)
+    except ValueError as error:
+        fault = cast(Any, error).errors()[0]
+        value, names = cast(Any, record), list[object]()
+        for name in fault["loc"]:  # which also names the members of unions, and those are no fields
+            with suppress(LookupError, TypeError):
+                value, names = value[name], [*names, name]
+        if missing := fault["type"] == "missing":
+            names.append(fault["loc"][-1])
+        cause = "is missing" if missing else f"is wrong ({fault['msg']})"
+        field = ".".join(map(str, names))
+        raise InputError(f"{path} is damaged: its field {field} {cause}. Restore it from a copy.") from None
+
 # %% ../../nbs/5_data/01_files.ipynb #7f2a8e4c
 def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, Any], overwrite: bool = False) -> None:
     "Write `fields` as JSON, under a header that names the format and its version."
@@ -137,8 +178,8 @@ def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, A
         draft.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:
-    "Read what `write_record` wrote, in any format version up to `version`."
+def read_record(path: PathLike, kind: str, version: int, shape: Any = None) -> dict[str, Any]:
+    "Read what `write_record` wrote, in any format version up to `version`. It must fit a `record_shape`, if given."
     path = Path(path)
     if not path.is_file():
         raise InputError(f"{path.parent} holds no saved {kind}: {path.name} is missing.")
@@ -147,12 +188,16 @@ def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:
     except (ValueError, RecursionError):
         raise InputError(f"{path} is damaged: it is not valid JSON. Restore it from a copy.") from None
     if not isinstance(record, dict) or record.get("format") != f"eara_nb.{kind}":
-        raise InputError(f"{path} does not describe an eara_nb {kind}.")
+        raise InputError(f"{path} does not describe an eara_nb {kind}: see its field format.")
+    if type(record.get("version")) is not int:
+        raise InputError(f"{path} is damaged: its field version is no whole number. Restore it from a copy.")
     if record.get("version") not in range(1, version + 1):
         raise InputError(
             f"{path} has format version {record.get('version')}, and this release reads up to {version}. "
             "Upgrade eara_nb."
         )
+    if shape:
+        check_fields(path, record, shape)
     return record
 
 # %% ../../nbs/5_data/01_files.ipynb #0c4dda71
@@ -180,6 +225,7 @@ def check_files(folder: Path, hashes: Mapping[str, str]) -> None:
 
 # %% ../../nbs/5_data/01_files.ipynb #3d4d10f7
 _WORK_VERSION, _RECORD, _LOCK = 1, "work.json", ".lock"
+_work_shape = cache(lambda: record_shape({"facts": dict[str, str]}))
 
 
 @dataclass(frozen=True)
@@ -192,15 +238,17 @@ class Work:
         "The files and folders that the job has stored."
         return sorted(path for path in self.folder.iterdir() if path.name != _RECORD and not path.name.startswith("."))
 
+    def facts(self) -> dict[str, str]:
+        "The hash of each fact that has been stated."
+        return dict(read_record(self.folder / _RECORD, "work", _WORK_VERSION, _work_shape())["facts"])
+
     def begun_with(self, name: str, value: object) -> bool:
         "Whether there are pieces, and they were made under this fact."
-        known = read_record(self.folder / _RECORD, "work", _WORK_VERSION)["facts"]
-        return bool(self.pieces()) and known.get(name) == value_hash(value)
+        return bool(self.pieces()) and self.facts().get(name) == value_hash(value)
 
     def agree(self, facts: Mapping[str, object]) -> None:
         "Note `facts`, whose values JSON can hold. Refuse to go on if the pieces were made under others."
-        known = read_record(self.folder / _RECORD, "work", _WORK_VERSION)["facts"]
-        hashes = {name: value_hash(value) for name, value in facts.items()}
+        known, hashes = self.facts(), {name: value_hash(value) for name, value in facts.items()}
         if (changed := [name for name in hashes if known.get(name, hashes[name]) != hashes[name]]) and self.pieces():
             raise InputError(
                 f"{self.folder} holds the work of a run that differs in its {' and '.join(changed)}. "
@@ -214,25 +262,54 @@ def unfinished(out: PathLike) -> Path:
     out = Path(out).resolve()
     return out.with_name(f"{out.name}.unfinished")
 
+# %% ../../nbs/5_data/01_files.ipynb #f8ba8136
+_LEASE_SECONDS, _RENEWAL_SECONDS = 90.0, 1.0
+
+
+def _lease(path: Path) -> BaseFileLock:
+    "Hold the lease `path`, or raise `Timeout` if a living process does."
+    seen = set()
+
+    def renewed() -> bool:
+        with suppress(FileNotFoundError):
+            seen.add(path.stat().st_mtime_ns)
+        return len(seen) > 1
+
+    lease = SoftFileLease(path, lease_duration=_LEASE_SECONDS, heartbeat_interval=_RENEWAL_SECONDS)
+    lease.acquire(timeout=2 * _LEASE_SECONDS, cancel_check=renewed)
+    return lease
+
+
+def _hold(path: Path) -> BaseFileLock:
+    try:
+        (lock := FileLock(path, fallback_to_soft=False)).acquire(timeout=0)
+    except (Timeout, PermissionError):
+        raise
+    except OSError:  # each file system has its own way to say that it has no locks
+        return _lease(path.with_name(f"{path.name}.lease"))
+    return lock
+
 # %% ../../nbs/5_data/01_files.ipynb #e855dc6b
 class BusyError(InputError):
     "Another process is at work in the folder."
 
 
 def _is_ours(path: Path) -> bool:
-    return path.name == _LOCK or (path.name.startswith(".") and path.suffix == ".part")
+    return (
+        path.name == _LOCK
+        or path.name.startswith(f"{_LOCK}.")
+        or (path.name.startswith(".") and path.suffix == ".part")
+    )
 
 
-def _lock(folder: Path) -> FileLock:
+def _lock(folder: Path) -> BaseFileLock:
     if not ((folder / _RECORD).is_file() or (folder.is_dir() and all(map(_is_ours, folder.iterdir())))):
         check_unused(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
     try:
-        lock.acquire(timeout=0)
+        return _hold(folder / _LOCK)
     except Timeout:
         raise BusyError(f"Another command is at work in {folder}. Wait for it, or choose another name.") from None
-    return lock
 
 # %% ../../nbs/5_data/01_files.ipynb #0f8932e2
 @contextmanager
@@ -248,7 +325,7 @@ def working_in(folder: PathLike, keep: bool = True) -> Iterator[Work]:
             _remove(draft)
         if not (folder / _RECORD).is_file():
             write_record(folder / _RECORD, "work", _WORK_VERSION, {"facts": {}})
-        read_record(folder / _RECORD, "work", _WORK_VERSION)
+        work.facts()  # a damaged record is refused before any work
         yield work
         for piece in [] if keep else work.pieces():
             _remove(piece)

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from pathlib import Path
+from threading import RLock
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -203,11 +204,18 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
 
     def _result_before_fit(self, cache: Cache | None) -> FitResult:
         arguments = list(self.get_params(deep=False).values())
-        if self._untrained is None or any(map(operator.is_not, arguments, self._untrained[0])):
-            if self._fit_called or not (result := self._without_labels(cache)):
+
+        def kept() -> FitResult | None:
+            known = self._untrained
+            return known[1] if known and all(map(operator.is_, arguments, known[0])) else None
+
+        if result := kept():
+            return result
+        with _starting:  # of several threads, one opens the networks and the others wait for it
+            if self._fit_called or not (result := kept() or self._without_labels(cache)):
                 raise NotFittedError(_NOT_FITTED)
             self._untrained = arguments, result
-        return self._untrained[1]
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_untrained": None}  # a copy of an untrained model carries no weights
@@ -223,6 +231,7 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
 
 
 _NOT_FITTED = "This model is not trained yet. Call fit, or load_model."
+_starting = RLock()  # not the model's own, since a lock cannot be copied or pickled
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #e2d4439a
 def settings_of(model: PairModel) -> Any:

@@ -202,7 +202,7 @@ def _fit(
     plan = model._plan(pairs)
     if plan.frozen and work and work.pieces():  # a frozen fit stores none
         warnings.warn(f"{work.folder} holds a run that tunes the network, and the fit goes on with that.", stacklevel=3)
-        plan = model._plan(pairs, tuned=True)
+        plan = _plan_for(model, pairs, tuned=True)
     settings, labels, prompt = plan.settings, plan.labels, Prompt(model.template, plan.words)
     labels.gold(held)  # refuses unknown labels
     job = start_job(model, plan, pairs, work, cache)
@@ -300,11 +300,63 @@ def _fit_frozen(model: "PromptModel", job: Job[Settings], plan: Plan[Settings], 
     figures = class_report(labels.gold(pairs), labels.answers(shares(unseen, members)))
     return replace(result, held_out=figures, prompt=prompt)
 
-# %% ../../nbs/3_models/08_prompt_model.ipynb #b49664d8
+# %% ../../nbs/3_models/08_prompt_model.ipynb #560ef4a2
+def _sentence_encoder(model: "PromptModel", settings: Settings) -> PathLike | None:
+    # Someone who names a backbone may be offline, and gets a second one only by asking.
+    ours = model.backbone in (None, INFERENCE_MODEL, MEDIUM_INFERENCE_MODEL, SMALL_INFERENCE_MODEL)
+    wanted = ours and settings.folds > 1 if model.companion is None else model.companion
+    if not wanted:
+        return None
+    if settings.folds == 1:
+        raise InputError("The sentence encoder (companion) is weighed on held-out pairs, so folds must be 2 or more.")
+    return wanted if isinstance(wanted, str | os.PathLike) else _similarity.BACKBONES["default"]
+
+
+def _frozen_plan(model: "PromptModel", labels: Scores | Classes, words: tuple[str, ...]) -> Plan[Settings]:
+    explain = (model.settings or {}).get("explain", "bridges")
+    settings = replace(settings_of(model), symmetric=False, epochs=0, explain=explain)
+    backbone, second = model.backbone or INFERENCE_MODEL, _sentence_encoder(model, settings)
+    return Plan(settings, labels, backbone, model.template, words, second, frozen=True)
+
+# %% ../../nbs/3_models/08_prompt_model.ipynb #712268e1
+def _plan_for(model: "PromptModel", pairs: pd.DataFrame, tuned: bool = False) -> Plan[Settings]:
+    settings = settings_of(model)
+    check_size(pairs, settings.folds)
+    labels, words = _labels_and_words(pairs, model.label_words, settings.scale)
+    if classes := isinstance(labels, Classes):  # that one sentence follows from another says nothing of the reverse
+        settings = replace(settings, symmetric=False)
+    if classes and not tuned and _stays_frozen(model, words):
+        return _frozen_plan(model, labels, words)
+    usual = MASKED_MODEL if model.recipe == "paper" else BACKBONES["classes" if classes else "scores"]
+    return Plan(settings, labels, model.backbone or usual, model.template, words, _sentence_encoder(model, settings))
+
+# %% ../../nbs/3_models/08_prompt_model.ipynb #e9974f56
+def _words_before_fit(model: "PromptModel") -> dict[Label, str]:
+    "The label word of each class that the model could answer with now."
+    words = {label_of(label): word for label, word in (model.label_words or WORDS).items()}
+    if _asks_for_tuning(model) or len(words) < 2 or set(words) == {"low", "high"}:
+        return {}
+    return {label: words[label] for label in sorted(words, key=lambda label: (isinstance(label, str), label))}
+
+
 class NotInference(NotFittedError, InputError):  # type: ignore[misc]
     "A model was asked before `fit`, and its backbone does not know inference."
 
+# %% ../../nbs/3_models/08_prompt_model.ipynb #d3902bfe
+def _zero_shot_result(model: "PromptModel", cache: Cache | None) -> FitResult | None:
+    settings_of(model)
+    if not (words := _words_before_fit(model)) or not set(words.values()) <= set(WORDS.values()):
+        return None
+    if not _stays_frozen(model, list(words.values())):
+        raise NotInference(
+            f"To answer with no labels, a backbone needs a classifier whose id2label names {', '.join(WORDS)}, "
+            f"and each class a word of its own. Take {INFERENCE_MODEL}, or call fit."
+        )
+    guess = next((label for label, word in words.items() if word == "maybe"), next(iter(words)))
+    plan = _frozen_plan(model, Classes(tuple(words), guess, any_names=not model.label_words), tuple(words.values()))
+    return _frozen_start(start_job(model, plan, pd.DataFrame(columns=["sentence1", "sentence2"]), cache=cache), plan)
 
+# %% ../../nbs/3_models/08_prompt_model.ipynb #b49664d8
 class PromptModel(PairModel):
     """Classifies or scores sentence pairs, from very few labels or none.
 
@@ -383,57 +435,14 @@ class PromptModel(PairModel):
     @property
     def classes_(self) -> NDArray[Any]:
         "The classes, sorted. A model of scores has none, and nor has one that cannot answer yet."
-        if not self.__sklearn_is_fitted__() and not self._fit_called and (words := self._words_before_fit()):
+        if not self.__sklearn_is_fitted__() and not self._fit_called and (words := _words_before_fit(self)):
             return np.array(list(words))
         if not isinstance(labels := self.result_.labels, Classes):
             raise AttributeError("This model predicts scores, not classes.")
         return np.array(labels.classes)
 
-    def _plan(self, pairs: pd.DataFrame, tuned: bool = False) -> Plan[Settings]:
-        settings = settings_of(self)
-        check_size(pairs, settings.folds)
-        labels, words = _labels_and_words(pairs, self.label_words, settings.scale)
-        if classes := isinstance(labels, Classes):  # that one sentence follows from another says nothing of the reverse
-            settings = replace(settings, symmetric=False)
-        if classes and not tuned and _stays_frozen(self, words):
-            return self._frozen_plan(labels, words)
-        usual = MASKED_MODEL if self.recipe == "paper" else BACKBONES["classes" if classes else "scores"]
-        return Plan(settings, labels, self.backbone or usual, self.template, words, self._sentence_encoder(settings))
-
-    def _frozen_plan(self, labels: Scores | Classes, words: tuple[str, ...]) -> Plan[Settings]:
-        explain = (self.settings or {}).get("explain", "bridges")
-        settings = replace(settings_of(self), symmetric=False, epochs=0, explain=explain)
-        backbone, second = self.backbone or INFERENCE_MODEL, self._sentence_encoder(settings)
-        return Plan(settings, labels, backbone, self.template, words, second, frozen=True)
-
-    def _words_before_fit(self) -> dict[Label, str]:
-        "The label word of each class that the model could answer with now."
-        words = {label_of(label): word for label, word in (self.label_words or WORDS).items()}
-        if _asks_for_tuning(self) or len(words) < 2 or set(words) == {"low", "high"}:
-            return {}
-        return {label: words[label] for label in sorted(words, key=lambda label: (isinstance(label, str), label))}
+    def _plan(self, pairs: pd.DataFrame) -> Plan[Settings]:
+        return _plan_for(self, pairs)
 
     def _without_labels(self, cache: Cache | None) -> FitResult | None:
-        settings_of(self)
-        if not (words := self._words_before_fit()) or not set(words.values()) <= set(WORDS.values()):
-            return None
-        if not _stays_frozen(self, list(words.values())):
-            raise NotInference(
-                f"To answer with no labels, a backbone needs a classifier whose id2label names {', '.join(WORDS)}, "
-                f"and each class a word of its own. Take {INFERENCE_MODEL}, or call fit."
-            )
-        guess = next((label for label, word in words.items() if word == "maybe"), next(iter(words)))
-        plan = self._frozen_plan(Classes(tuple(words), guess, any_names=not self.label_words), tuple(words.values()))
-        return _frozen_start(start_job(self, plan, pd.DataFrame(columns=["sentence1", "sentence2"]), cache=cache), plan)
-
-    def _sentence_encoder(self, settings: Settings) -> PathLike | None:
-        # Someone who names a backbone may be offline, and gets a second one only by asking.
-        ours = self.backbone in (None, INFERENCE_MODEL, MEDIUM_INFERENCE_MODEL, SMALL_INFERENCE_MODEL)
-        wanted = ours and settings.folds > 1 if self.companion is None else self.companion
-        if not wanted:
-            return None
-        if settings.folds == 1:
-            raise InputError(
-                "The sentence encoder (companion) is weighed on held-out pairs, so folds must be 2 or more."
-            )
-        return wanted if isinstance(wanted, str | os.PathLike) else _similarity.BACKBONES["default"]
+        return _zero_shot_result(self, cache)

@@ -97,7 +97,7 @@ class CrossEncoder(Network):
         if self.stock and backbone.pooler and backbone.family == "bert":
             self.dense.load_state_dict(backbone.pooler)
         # The paper trains on the labels as they are, up to 5. A new head would never climb to 100, so those are shrunk.
-        return self.tensor(labels * min(1, 5 / np.abs(labels).max()))
+        return self.tensor(labels * (5 / max(5, np.abs(labels).max())))
 
 # %% ../../nbs/3_models/04_recipes.ipynb #519b48a9
 def similarity_network(

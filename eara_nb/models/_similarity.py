@@ -39,7 +39,7 @@ from eara_nb.models._estimator import (
 )
 from ._evaluation import evaluate_result
 from ._held_out import Parts, error_bands, parts_of
-from ._inputs import Pair, Texts, texts_of
+from ._inputs import Pair, Texts, source_of, texts_of
 from ._pages import Explanation, explain
 from eara_nb.models._recipes import (
     RECIPES,
@@ -100,8 +100,12 @@ def _parts(pairs: pd.DataFrame, settings: SimilaritySettings, validation: int, s
     if validation:
         raise InputError("With folds, each network is validated on its own fold. Drop validation, or set folds to 1.")
     parts = parts_of(pairs, settings.folds, seed)
-    for rows, _ in parts:
-        label_scale(pairs.iloc[rows], None)
+    if any(pairs["label"].iloc[rows].nunique() == 1 for rows, _ in parts):
+        warnings.warn(
+            f"{source_of(pairs)}: every label but those of one fold is the same, so one of the {len(parts)} networks "
+            "learns only that value, and the held-out figures mean little. Label more pairs of the rare kind.",
+            stacklevel=4,
+        )
     return parts
 
 # %% ../../nbs/3_models/05_similarity_model.ipynb #26f883e7

@@ -10,18 +10,31 @@ import gzip
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, get_type_hints
 
 import torch
+from pydantic import FiniteFloat, NonNegativeInt, PositiveInt
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from ..data._files import InputError, PathLike, atomic_folder, check_files, hash_files, read_record, write_record
+from eara_nb.data._files import (
+    InputError,
+    PathLike,
+    atomic_folder,
+    check_fields,
+    check_files,
+    hash_files,
+    read_record,
+    record_shape,
+    write_record,
+)
 from ..encoder._embeddings import choose_device
-from ..encoder._families import new_encoder
-from ..encoder._forward import Architecture
+from ..encoder._families import HEAD_ACTIVATIONS, new_encoder
+from ..encoder._forward import ACTIVATIONS, Architecture
+from ..encoder._pooling import MODES
 from ..encoder._tokens import Frame, Vocabulary
 from ..entities._concepts import ConceptTable
 from ..entities._spans import TaggerLike
@@ -35,6 +48,7 @@ from eara_nb.models._result import (
     Classes,
     FitResult,
     Head,
+    Label,
     Prompt,
     Provenance,
     Retrieval,
@@ -53,6 +67,7 @@ _FIRST_FAMILIES = ("bert", "roberta", "distilbert", "mpnet")  # those of version
 _LATER_FIELDS = {"span", "pooling", "config", "mean_focus", "unpadded", "focus_last", "prefix"}  # since version 2
 _SECOND = "companion"  # the stored name of a prompt model's sentence encoder
 _CONCEPTS = "wordbook"  # and of the concept table
+_SOURCE: dict[str, Any] = {"name": str, "revision": str}  # how a record names a checkpoint
 
 
 def _write_weights(
@@ -99,6 +114,63 @@ def save_result(result: FitResult, folder: PathLike) -> None:
                 (draft / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(state).encode(), 6, mtime=0))
         write_record(draft / "model.json", "model", _version_of(record), {**record, "files": hash_files(draft)})
         (draft / "README.md").write_text(model_card(result), encoding="utf-8")
+
+# %% ../../nbs/7_engine/12_storage.ipynb #559d7ec7
+def _one_of(names: Any) -> Any:
+    return Literal[tuple(names)]
+
+
+def _encoder_fields() -> dict[str, Any]:
+    pooling = record_shape({"modes": [_one_of(MODES)], "skipped": int, "dense": [tuple[int, str]]})
+    sizes = {name: NonNegativeInt if kind is int else kind for name, kind in get_type_hints(Architecture).items()}
+    sizes |= {"activation": _one_of(ACTIVATIONS), "pooling": pooling, "config": record_shape({"model_type": str})}
+    frame = get_type_hints(Frame) | dict.fromkeys(("start", "end"), int | list[int])
+    return {
+        part: record_shape(
+            {name: NotRequired[kind] if name in _LATER_FIELDS else kind for name, kind in fields.items()}, True
+        )
+        for part, fields in {"architecture": sizes, "frame": frame}.items()
+    }
+
+
+@cache
+def _common_shape() -> Any:
+    about = {"method": Literal["eara", "prompt"], "seed": int, "labels": {"held_out": dict | None}, "history": list}
+    about |= {"backbone": _SOURCE | {"family": str}, "data": {"rows": int, "sha256": str}}
+    about |= dict.fromkeys(("tagger", "glossary"), dict[str, str] | None)
+    about["alignment"] = NotRequired[record_shape({"own": str})]
+    fields = {"about": about, "networks": PositiveInt, "scores_with": list[Literal["tagger", "glossary"]]}
+    second = record_shape(_encoder_fields()) | None
+    return record_shape(fields | _encoder_fields() | {_SECOND: second, "files": dict[str, str]})
+
+# %% ../../nbs/7_engine/12_storage.ipynb #5e04c8b4
+@cache
+def _own_shape(kind: type[SimilarityModel | PromptModel], classes: bool) -> Any:
+    "The fields that depend on the method and on the kind of label."
+    two = tuple[FiniteFloat, FiniteFloat]
+    bands = {"edges": list[float], "errors": list[list[float]]}
+    labels: dict[str, Any] = {"scale": two, "bands": bands, "baseline": str | None}
+    if classes:
+        labels = {"classes": list[Label], "majority": Label}
+    settings = record_shape(get_type_hints(type(kind._recipes["default"]), include_extras=True), closed=True)
+    about = {"recipe": _one_of(kind._recipes), "settings": settings}
+    if kind is PromptModel:
+        head = get_type_hints(Head) | {"activation": NotRequired[_one_of(HEAD_ACTIVATIONS)]}
+        about |= {"template": str, "head": record_shape(head, True), _SECOND: record_shape(_SOURCE, True) | None}
+        labels |= {"words": list[str], "calibration": tuple[list[FiniteFloat], list[FiniteFloat] | float]}
+    else:
+        about["corpus"] = record_shape({"sentences": int, "sha256": str}, closed=True) | None
+        about["retriever"] = record_shape({"backbone": str, "revision": str, "pooling": str}) | None
+        about[_CONCEPTS], labels["line"] = str | None, two
+    return record_shape({"about": about | {"labels": labels}})
+
+
+def _read_record(file: Path) -> tuple[dict[str, Any], type[SimilarityModel | PromptModel]]:
+    "The checked record in `file`, and the kind of model that it describes."
+    record = read_record(file, "model", MODEL_VERSION, _common_shape())
+    kind = SimilarityModel if record["about"]["method"] == "eara" else PromptModel
+    check_fields(file, record, _own_shape(kind, bool({"classes", "majority"} & set(record["about"]["labels"]))))
+    return record, kind
 
 # %% ../../nbs/7_engine/12_storage.ipynb #bb79fd8f
 def _read_vocabulary(folder: Path, prefix: str, record: Mapping[str, Any]) -> Vocabulary:
@@ -174,7 +246,7 @@ def _read_prompt(folder: Path, record: Mapping[str, Any], max_length: int, devic
 
 # %% ../../nbs/7_engine/12_storage.ipynb #2d649dbe
 def _read_result(folder: Path, device: str | None, tagger: Any, glossary: Any) -> FitResult:
-    record = read_record(folder / "model.json", "model", MODEL_VERSION)
+    record, kind = _read_record(folder / "model.json")
     check_files(folder, record["files"])
     about, shape, vocabulary = (
         record["about"],
@@ -183,7 +255,6 @@ def _read_result(folder: Path, device: str | None, tagger: Any, glossary: Any) -
     )
     made, labels = _provenance(about), about["labels"]
     tagger, glossary = _read_tool(folder, record, Tagger, tagger), _read_tool(folder, record, Glossary, glossary)
-    kind = SimilarityModel if made.method == "eara" else PromptModel
     settings = settings_of(kind(recipe=made.recipe, settings=about["settings"]))
     prompt = _read_prompt(folder, record, settings.max_length, device) if made.method == "prompt" else None
     table = ConceptTable(_read_list(folder, _CONCEPTS)) if made.concept_table else None

@@ -19,7 +19,16 @@ from typing import Any
 import numpy as np
 
 from ..data._corpora import CORPORA, Only, read_corpus
-from ..data._files import InputError, PathLike, check_switches, file_hash, read_record, unfinished, value_hash
+from eara_nb.data._files import (
+    InputError,
+    PathLike,
+    check_switches,
+    file_hash,
+    read_record,
+    record_shape,
+    unfinished,
+    value_hash,
+)
 from ..data._text import is_stdin
 from ..eara._retriever import Vectors, find_neighbours
 from ..encoder._backbones import PREFIX, Backbone, load_backbone
@@ -151,11 +160,17 @@ class _SavedIndex(Index):
         super().save(folder, compress)
 
 # %% ../../nbs/7_engine/16_index.ipynb #4262e648
+_RECORD = record_shape(
+    dict.fromkeys(("backbone", "revision", "pooling", "sha256", "key", "checksum"), str)
+    | {"compressed": bool, "size": int, "shards": [{"bytes": int, "checksum": str}]}
+)
+
+
 def load_index(folder: PathLike) -> _SavedIndex:
     "Open a saved index. Of its shards, only the lengths are looked at."
     folder = Path(folder).resolve()
-    record = read_record(folder / "index.json", "index", INDEX_VERSION)
-    if record.get("checksum") != record_checksum(record) or not isinstance(record.get("backbone"), str):
+    record = read_record(folder / "index.json", "index", INDEX_VERSION, _RECORD)
+    if record.get("checksum") != record_checksum(record):
         raise damaged(folder / "index.json")
     for number, listed in enumerate(record["shards"]):
         if not (file := shard_file(folder, number)).is_file() or file.stat().st_size != listed["bytes"]:

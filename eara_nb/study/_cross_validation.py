@@ -128,8 +128,12 @@ class CrossValidation:
 def plan_folds(model: Model, pairs: pd.DataFrame, count: int, group: str | None) -> list[Split]:
     "Each fold's split, once `model` has accepted every training part."
     splits = OutOfFold(pairs, count, group).splits(0)
-    for part in (pairs, *(split.train for split in splits)):
-        check_fit(model, part)
+    check_fit(model, pairs)
+    try:
+        for split in splits:
+            check_fit(model, split.train)
+    except InputError as error:
+        raise InputError(f"{error} All the pairs together would do: label more, or do not cross-validate.") from None
     return splits
 
 

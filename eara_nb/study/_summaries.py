@@ -20,12 +20,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
-from ..data._files import InputError, PathLike, read_record
+from ..data._files import InputError, PathLike, read_record, record_shape
 from ..data._metrics import Floats
 from ..data._pairs import numeric_labels
 from ..models._result import label_of
 from ._protocols import Draws, load_pairs, row_ids
-from ._runner import RUN_VERSION, Run, Study, plan, run_file, write_compact
+from ._runner import Run, Study, plan, read_run, run_file, write_compact
 
 # %% ../../nbs/8_studies/04_summaries.ipynb #e3cf5465
 Measure = Callable[[NDArray[np.intp]], Any]
@@ -155,7 +155,7 @@ def _validation_score(record: Mapping[str, Any]) -> float:
 
 def _kept(runs: Sequence[Run], folder: PathLike) -> dict[Run, dict[str, Any]]:
     "For each fold, the run that counts and its record."
-    records = {run: read_record(run_file(folder, run), "run", RUN_VERSION) for run in runs}
+    records = {run: read_run(run_file(folder, run)) for run in runs}
     kept: dict[int, Run] = {}
     for run in runs:
         best = kept.setdefault(run.place["fold"], run)
@@ -323,6 +323,11 @@ class Summary:
 
 # %% ../../nbs/8_studies/04_summaries.ipynb #8c555fcd
 SUMMARY_VERSION = 1
+_FIGURE: Any = record_shape({"value": float | None, "interval": list[float] | None})
+_ENTRY = {"set": str, "backbone": str, "seeds": [int], "metrics": dict[str, _FIGURE]}
+_SUMMARY = record_shape(
+    {"cells": [_ENTRY | {"arm": str, "n": int, "runs": [str]}], "comparisons": [_ENTRY | {"name": str, "arms": [str]}]}
+)
 
 
 def summarise(study: Study, folder: PathLike) -> Summary:
@@ -347,7 +352,7 @@ def load_summary(name: str, folder: PathLike) -> Summary:
     "The stored summary of the study `name`. It is empty if there is none."
     if not (file := Path(folder) / f"{name}.json").exists():
         return Summary(name)
-    record = read_record(file, "summary", SUMMARY_VERSION)
+    record = read_record(file, "summary", SUMMARY_VERSION, _SUMMARY)
     return Summary(name, record["cells"], record["comparisons"])
 
 # %% ../../nbs/8_studies/04_summaries.ipynb #c34f4f24

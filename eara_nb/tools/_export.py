@@ -7,6 +7,7 @@ __all__ = ['losses', 'export']
 
 # %% ../../nbs/9_tools/04_export.ipynb #471a7e3f
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -311,14 +312,14 @@ def _run(result: FitResult, tokenizer: Any, theirs: Any, texts: Texts) -> Tensor
 
 
 @torch.inference_mode()
-def _exported_answers(folder: Path, result: FitResult, texts: Texts) -> Any:
-    "The scores, cosines or classes that the export in `folder` gives."
+def _exported_answers(folder: Path, result: FitResult, texts: Texts) -> Floats:
+    "The scores, the cosines or the label words' probabilities that the export in `folder` gives."
     with opening(str(folder)) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         theirs = getattr(transformers, _LOADERS[_form_of(result)]).from_pretrained(folder)
     parts = [_run(result, tokenizer, theirs, texts[i : i + 8]) for i in range(0, len(texts), 8)]
     outputs: Floats = torch.cat(parts).double().numpy()
-    return result.labels.answers(softmax(outputs, 1)) if result.prompt else outputs[:, 0]
+    return np.asarray(softmax(outputs, 1)) if result.prompt else outputs[:, 0]
 
 # %% ../../nbs/9_tools/04_export.ipynb #be9704ab
 def _mask_token(cloze: Cloze) -> str:
@@ -336,7 +337,11 @@ def _difference(folder: Path, model: PairModel, pairs: pd.DataFrame) -> dict[str
     if pairs.empty:
         return found
     gold = labels.gold(pairs) if "label" in pairs else None
-    ours, theirs = result.predict(pairs, warn=False).answers, _exported_answers(folder, result, texts_of(pairs))
+    ours, probabilities, *_ = result.predict(pairs, warn=False)
+    theirs = _exported_answers(folder, result, texts_of(pairs))
+    if isinstance(labels, Classes):  # the same class can hide another confidence
+        found["probability"] = float(np.abs(np.asarray(probabilities) - theirs).max())
+    theirs = labels.answers(theirs) if result.prompt else theirs
     name, measure = ("accuracy", accuracy) if isinstance(labels, Classes) else ("pearson", correlation)
     found |= {"measure": name, "agreement": measure(ours, theirs)}
     if isinstance(labels, Scores) and form != "sentence encoder":
@@ -357,6 +362,8 @@ def _difference_in_words(found: Mapping[str, Any]) -> Iterator[str]:
         yield f"It gives the model's class for {found['agreement']:.1%} of {found['n']} pairs."
     else:
         yield f"Its correlation with the model's scores is {_figure(found['agreement'])}, on {found['n']} pairs."
+    if "probability" in found:
+        yield f"The probabilities differ by {found['probability']:.2g} at most."
     if "mean" in found:
         yield f"The scores differ by {found['mean']:.2g} on average, and by {found['largest']:.2g} at most."
     if "model" in found:
@@ -371,6 +378,15 @@ def losses(record: Mapping[str, Any]) -> str:
         for lines in (record["left_behind"], _difference_in_words(record["difference"]))
     )
     return f"Left behind:\n\n{lost}\n\nMeasured on {record['measured_on']}:\n\n{found}"
+
+# %% ../../nbs/9_tools/04_export.ipynb #fba60352
+def _caution(result: FitResult, found: Mapping[str, Any]) -> str | None:
+    "What nobody may overlook, unless the export gave the model's own answers, but for rounding."
+    span = float(np.ptp(result.labels.scale)) if isinstance(result.labels, Scores) else 1.0
+    if found.get("probability", found.get("largest", np.inf)) <= span * 1e-4:
+        return None
+    measured = " ".join(_difference_in_words(found))
+    return f"This export is NOT the model, and gives other answers. {measured} Only eara_nb.load_model has the whole."
 
 # %% ../../nbs/9_tools/04_export.ipynb #f6bdcdec
 _PAIR = '"Pt is afebrile.", "The patient has no fever."'
@@ -394,11 +410,13 @@ answer = logits[{ids}].softmax(0).tolist()  # the label words {words}""",
 def _use(result: FitResult) -> str:
     "Python that scores one pair with the export in `folder`."
     network, labels, code = result.networks[0], result.labels, _USES[_form_of(result)]
-    if not (result.prompt and isinstance(network, Cloze)):
+    if not result.prompt:
         return code.format(pair=_PAIR, softmax="")
-    prompt = _filled(result.prompt.template, _mask_token(network), "Pt is afebrile.", "The patient has no fever.")
-    words = list(result.prompt.words)
-    code = code.format(pair=_PAIR, softmax=", apply_softmax=True", prompt=prompt, ids=network.ids, words=words)
+    gap = {}
+    if isinstance(network, Cloze):
+        prompt = _filled(result.prompt.template, _mask_token(network), "Pt is afebrile.", "The patient has no fever.")
+        gap = {"prompt": prompt, "ids": network.ids, "words": list(result.prompt.words)}
+    code = code.format(pair=_PAIR, softmax=", apply_softmax=True", **gap)
     if isinstance(labels, Classes):
         return f"{code}\nanswer = dict(zip({list(labels.classes)!r}, answer))  # each class's probability"
     low, high = labels.scale
@@ -409,7 +427,8 @@ def _card(result: FitResult, record: Mapping[str, Any]) -> str:
     _, heading, rest = model_card(result).partition("\n## Limits")
     return (
         f"# A {record['form']}, exported from an eara_nb model\n\n"
-        "It is a part of that model, and that model's figures do not hold for it. With its path in `folder`:\n\n"
+        + (f"> **{record['caution']}**\n\n" if record["caution"] else "")
+        + "It is a part of that model, and that model's figures do not hold for it. With its path in `folder`:\n\n"
         f"```python\n{_use(result)}\n```\n\n## How it differs from the model\n\n{losses(record)}\n{heading}{rest}"
     )
 
@@ -437,6 +456,11 @@ def export(model: PairModel, out: PathLike, pairs: pd.DataFrame, measured_on: st
         _write_form(draft, result, result.networks[fold - 1])
         record: dict[str, Any] = {"form": _form_of(result), "fold": fold, "left_behind": list(_left_behind(result))}
         record |= {"measured_on": measured_on, "difference": _difference(draft, model, pairs)}
+        record["caution"] = caution = _caution(result, record["difference"])
+        if caution:  # whoever prints the loaded model's configuration sees it
+            _write_json(draft / "config.json", {"caution": caution} | json.loads((draft / "config.json").read_bytes()))
         write_record(draft / "export.json", "export", _VERSION, record)
         (draft / "README.md").write_text(_card(result, record), encoding="utf-8")
+    if caution:
+        warnings.warn(caution, stacklevel=2)
     return record
