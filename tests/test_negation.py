@@ -123,6 +123,26 @@ No [~cough], [=fever]: yes
 +[=edema], -[~rash]
 ROS: -[~fever], -[~chills]
 Nil [~vomiting] overnight.
+No [~rash] (neither new nor old), [~itching] or [~hives].
+No [~change] in the [=murmur].
+Without further [~progression] of the [=tumor].
+Denies [~change in appetite], [~nausea] or [~bloating].
+He takes no [~tablets] for his [=gout].
+Isolate until the [@swab] is negative.
+Restart once the [@bleeding] has resolved.
+The [=swelling] has almost resolved.
+Partial resolution of the [=infiltrate].
+The film does not show [~free air].
+[~Seizure] free since June.
+She is now [~chest pain] free.
+[=Apixaban] instead of [~warfarin].
+[~Fever] (T 39) has resolved.
+[=Cough], [~fever] (resolved)
+The [=scan] failed to show a [~stone].
+[=Lungs] clear, no [~wheezes], [~rales] or [~rhonchi], [=heart] regular.
+No [~fever] overnight and she [=slept] well.
+Patient isn’t [~short of breath].
+No  evidence   of  [~bleeding];  negative   for [~mass].
 - [=Aspirin] daily
 -[=Aspirin] daily
 """
@@ -142,7 +162,7 @@ def test_wordings(marked):
     [
         ("Cough: no; fever: yes", "no Cough; fever"),
         ("Tobacco: denies", "no Tobacco"),
-        ("ROS: chest pain: No. Rash: present.", "ROS: no chest pain. Rash."),
+        ("ROS: chest pain: No. Rash: reports.", "ROS: no chest pain. Rash."),
         ("Cough: no Fever: yes", "no Cough Fever"),
         ("Chest pain? No.", "no Chest pain."),
         ("- Smoking - never\n- Alcohol: none", "- no Smoking\n- no Alcohol"),
@@ -181,6 +201,8 @@ def test_forms_and_signs_in_words(text, prose):
         "Is it pain? Perhaps.",
         "Lungs: no wheeze",
         "Nil by mouth",
+        "Warfarin, 2019 - present",
+        "-Lungs: clear\n-Heart: regular",
     ],
 )
 def test_other_dashes_and_signs_stay(text):

@@ -69,7 +69,8 @@ maxo monarch-initiative/MAxO/7715a3f04d50afc65b64fcdff180ce121f47ed8f
 00a38efbacdbfd0965e890be591100a51043f5d03df03d29e5d6d5f19ce2a511 maxo-base.obo
 
 medec abachaa/MEDEC/70268d24e3ce0cd6d0e099ff7bfd4966f2bbcc28/MEDEC-MS
-7571aec311e2fb88d9084082af2323aa579d102e1d5e1a06faf930fe4fd3977d MEDEC-MS-ValidationSet-with-GroundTruth-and-ErrorType.csv
+7571aec311e2fb88d9084082af2323aa579d102e1d5e1a06faf930fe4fd3977d \
+MEDEC-MS-ValidationSet-with-GroundTruth-and-ErrorType.csv
 
 mesh jaytimm/mesh-resources/c72a6a58891156b8ecbe8df97b7142daf1e2b1c9/data
 9548fd1df7b8c2f8a7092f7b4c36ac124565b21617494f0a79d0c7a29d7ca142 data_mesh_thesaurus.rds
@@ -129,7 +130,7 @@ wiktionary
 
 wiktionary yomidevs/kaikki-to-yomitan/7624b4e17007119eb1a081c24ab4b877fca33725/tests/kaikki
 e468c0cbd20f0077fa645872c7b83f6f57828150da00c07b924dc6817c4e8cd8 en-en-extract.jsonl
-"""  # noqa: E501
+"""
 
 # %% ../../nbs/5_data/06_datasets.ipynb #53735211
 @dataclass(frozen=True)
