@@ -1,12 +1,12 @@
 """Negation, doubt and conditions, in invented, model-labelled wordings."""
 
 import re
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb.entities import _negation
 from eara_nb.entities._negation import in_words, scopes, status_at
 
 STATUSES = {"=": "stated", "~": "denied", "?": "possible", "@": "conditional"}
@@ -99,7 +99,7 @@ No concern for [~sepsis].
 If [@fever] develops, call the [=clinic].
 Call if the [@pain] persists and you have [@fever].
 Do not [~drive] if [@dizzy].
-[=Tylenol] as needed for [@pain].
+[=Tylenol] as needed for [=pain].
 Should you notice [@bleeding], please stop [=aspirin].
 [~Cough]: no; [=fever]: yes
 [=Cough]: yes, [~fever]: no, [=rash]: yes
@@ -123,6 +123,22 @@ No [~cough], [=fever]: yes
 +[=edema], -[~rash]
 ROS: -[~fever], -[~chills]
 Nil [~vomiting] overnight.
+[~Fever] (-) [=cough] (+)
+[~HIV] -ve [=HBV] +ve
+Denies [~fever] (+) [=cough]
+He declined [~surgery].
+[~Surgery] was declined.
+[=Hemoglobin] declined to 7 with [=melena].
+Her [=memory] has declined.
+We decided against [~anticoagulation].
+No [~dyspnea], [=cough] improving.
+No [~rash], started [=amoxicillin].
+No [~fever] today, [=vomited] twice.
+Denies [~pain] and is eating a normal [=diet].
+No [~fever], [~swelling], [~increased thirst] or [~tingling].
+No [~pain], some [=swelling].
+[~Cultures] negative last week.
+It is not possible to exclude [?embolism].
 No [~rash] (neither new nor old), [~itching] or [~hives].
 No [~change] in the [=murmur].
 Without further [~progression] of the [=tumor].
@@ -155,6 +171,9 @@ def test_wordings(marked):
     for spelling in (text, text.lower(), text.upper()):
         found = scopes(spelling)
         assert [(start, words, status_at(found, start, start + len(words))) for start, words, _ in findings] == findings
+    prose = in_words(text)  # must mean the same
+    found, places = scopes(prose), [re.search(rf"\b{re.escape(words)}", prose).span() for _, words, _ in findings]
+    assert [status_at(found, *place) for place in places] == [status for _, _, status in findings]
 
 
 @pytest.mark.parametrize(
@@ -163,15 +182,19 @@ def test_wordings(marked):
         ("Cough: no; fever: yes", "no Cough; fever"),
         ("Tobacco: denies", "no Tobacco"),
         ("ROS: chest pain: No. Rash: reports.", "ROS: no chest pain. Rash."),
-        ("Cough: no Fever: yes", "no Cough Fever"),
+        ("Cough: no Fever: yes", "no Cough; Fever"),
         ("Chest pain? No.", "no Chest pain."),
         ("- Smoking - never\n- Alcohol: none", "- no Smoking\n- no Alcohol"),
         ("Palpitations: negative", "negative for Palpitations"),
+        ("Cough: no, fever: yes", "no Cough; fever"),
+        ("No cough, fever: yes", "No cough; fever"),
+        ("(-) rash, (+) joint pain", "no rash; joint pain"),
+        ("HIV -ve HBV +ve", "HIV negative; HBV positive"),
         ("(-) fever", "no fever"),
         ("(+) fever (-) chills", "fever no chills"),
         ("Fever (-), cough (+)", "Fever negative, cough positive"),
         ("CT (-) for bleed", "CT negative for bleed"),
-        ("-edema, +rash", "no edema, rash"),
+        ("-edema, +rash", "no edema; rash"),
         ("ROS: -fever, -chills", "ROS: no fever, no chills"),
         ("Abdomen: + guarding, - rebound", "Abdomen: guarding, no rebound"),
         ("Strep -ve", "Strep negative"),
@@ -240,4 +263,38 @@ def test_a_form_reads_as_it_was_filled_in(answers, data):
     forms = [("{}: no", "{}: yes"), ("(-) {}", "(+) {}"), ("{} -ve", "{} +ve"), ("denies {}", "reports {}")]
     form, between = data.draw(st.sampled_from(forms)), data.draw(st.sampled_from([", ", "; ", ". ", "\n"]))
     text = between.join(form[present].format(finding) for finding, present in answers)
-    assert [text[scope.start : scope.end] for scope in scopes(text)] == [name for name, yes in answers if not yes]
+    denied = [finding for finding, present in answers if not present]
+    for wording in (text, in_words(text)):
+        assert [wording[scope.start : scope.end] for scope in scopes(wording)] == denied
+
+
+def steps(text):
+    "The lines of Python that reading `text` runs."
+    count, tracer = 0, sys.gettrace()
+
+    def step(*_):
+        nonlocal count
+        count += 1
+        return step
+
+    sys.settrace(step)
+    try:
+        scopes(in_words(text) + text)
+    finally:
+        sys.settrace(tracer)
+    return count
+
+
+@pytest.mark.parametrize("unit", ["no ", "a, ", "(no ", "() ", "-ab, +cd ", "a: no ", "possible a absent, ", "a and "])
+def test_work_grows_with_the_length_and_no_faster(unit):
+    short, long = (steps(f"no {unit * times} is absent") for times in (50, 200))
+    assert long < 4.5 * short
+
+
+def test_the_longest_sentences():
+    listed = "Denies " + "fever, " * 14_000 + "or rash"
+    assert [scope[:3] for scope in scopes(listed)] == [(7, len(listed), "denied")]
+    form = "Cough: no; fever: yes; " * 4_000
+    assert [scope.start for scope in scopes(form)] == list(range(0, len(form), 23))
+    assert in_words(form) == "no Cough; fever; " * 4_000
+    assert scopes("a" * 100_000) == []

@@ -14,11 +14,13 @@ from typing import NamedTuple
 # %% ../../nbs/6_words/11_negation.ipynb #96b52f06
 _ENDS = r" {0,9}(?:[,;.)|\t\r\n]|\Z)"  # of a field
 _FIELD = re.compile(
-    r"(?<![\w'’/])(?P<label>\w[\w'’/ -]{0,80}?)(?: ?[:=?]| [-–—] )[ \t]{0,9}"
+    r"(?P<first>, ?)?(?<![\w'’/])(?P<label>\w[\w'’/ -]{0,80}?)(?: ?[:=?]| [-–—] )[ \t]{0,9}"
     r"(?:(?P<no>no|none(?: known)?|nil|never|denie[sd]|absent)|(?P<yes>yes|reports|endorses|admits)"
-    rf"|(?P<negative>neg(?:ative)?|-ve|\(-\))|(?P<positive>pos(?:itive)?|\+ve|\(\+\)))(?={_ENDS}| +\w+:)",
+    rf"|(?P<negative>neg(?:ative)?|-ve|\(-\))|(?P<positive>pos(?:itive)?|\+ve|\(\+\)))"
+    rf"(?:(?P<last>,|(?= +\w+:))|(?={_ENDS}))",
     re.I,
 )
+_NEXT_RESULT = re.compile(r" (?!(?:for|and|but)\b)\w[\w ]{0,40}(?:\([-+−]\)|[-+−]ve\b)", re.I)
 _SIGN = re.compile(
     rf"(?P<after>[-+−]ve\b|\([-+−]\)(?= for\b|(?:[^,;.\n()]{{1,40}}\([-+−]\)){{0,9}}{_ENDS}))"
     r"|\([-+−]\) ?(?=\w)|\bnil (?!(?:by|per|of|in|on|at|and|to|for)\b)(?=\w)|(?<![^\s(])\?(?=[a-z])"
@@ -40,18 +42,27 @@ def _signs(text: str) -> Iterator[tuple[int, int, str]]:
         for hit in hits:
             if hit["after"]:
                 space = " " * text[hit.start() - 1 : hit.start()].isalnum()
-                yield *hit.span(), space + ("positive" if "+" in hit[0] else "negative")
+                stop = ";" * bool(_NEXT_RESULT.match(text, hit.end()))  # "HIV -ve HBV +ve"
+                yield *hit.span(), space + ("positive" if "+" in hit[0] else "negative") + stop
             elif listed or not hit["bare"]:
                 yield *hit.span(), "" if "+" in hit[0] else "possible " if hit[0] == "?" else "no "
 
 # %% ../../nbs/6_words/11_negation.ipynb #37196933
-def in_words(text: str) -> str:
-    "`text` with its forms and signs as prose. Take `scopes` from the raw text, which shows better where they end."
+def _field_in_words(hit: re.Match[str]) -> str:
     leads = {"no": "no ", "yes": "", "negative": "negative for ", "positive": "positive for "}
-    text = _FIELD.sub(lambda hit: leads[hit.lastgroup or ""] + hit["label"].rstrip(), text)
+    lead = next(words for answer, words in leads.items() if hit[answer])
+    return "; " * bool(hit["first"]) + lead + hit["label"].rstrip() + ";" * (hit["last"] is not None)
+
+
+def in_words(text: str) -> str:
+    "`text` with its forms and signs as prose, and a semicolon where a denial must end."
+    text = _FIELD.sub(_field_in_words, text)
     pieces, done = [], 0
     for start, end, words in _signs(text):
-        pieces += [text[done:start], words]
+        before = text[done:start]
+        if not words and (before.rstrip(" ").endswith(",") or before.rstrip(" ")[-1:].isalnum()):
+            before = before.rstrip(" ,") + "; "  # or what follows a plus would join a list of denials
+        pieces += [before, words]
         done = end
     return "".join(pieces) + text[done:]
 
@@ -73,21 +84,23 @@ _PSEUDO = (
 
 # %% ../../nbs/6_words/11_negation.ipynb #3bf2a770
 _CUES = {
-    "possible_either": rf"(?:{_NOT}|unable to|difficult to){_BE} {_EXCLUDE}|(?:to|must|should) be {_EXCLUDE}"
-    rf"|{_NOT} likely|unlikely|likely(?! from)|possible|probable|suspected|questionable|uncertain|unclear|equivocal"
-    rf"|a possibility(?! of)|(?:may|might|could) be {_SEEN}",
+    "possible_either": rf"(?:{_NOT}|(?:unable|difficult|not possible|impossible) to){_BE} {_EXCLUDE}"
+    rf"|(?:to|must|should) be {_EXCLUDE}|{_NOT} likely|unlikely|likely(?! from)|possible|probable|suspected"
+    rf"|questionable|uncertain|unclear|equivocal|a possibility(?! of)|(?:may|might|could) be {_SEEN}",
     "possible_ahead": r"rule(?: |-)out|r/o|to exclude|possibly|probably|likely|perhaps|maybe|may|might|suspects?|query"
     r"|could (?:be|represent|reflect)|(?:suspicio(?:n|us)|concern(?:s|ing)?|worrisome) (?:for|of)|⍰"
     r"|suggest(?:s|ing|ive of)|(?:possibility|question) of|(?:evaluat|assess)\w* for|whether"
     r"|not (?:sure|certain|clear) (?:if|whether)",
     "conditional_ahead": r"if|unless|in case(?: of)?|in the event of|should (?:you|s?he|they|there|the patient)"
-    r"|(?:watch|monitor|return|call|as needed|prn) for"
+    r"|(?:watch|monitor|return|call) for"
     rf"|(?:once|until|when)(?=(?: \w+){{1,6}} (?:{_GONE}|negative|{_EXCLUDE}))",
     "denied_either": rf"{_NOT}{_BE} {_SEEN}|denied|ruled(?: |-)out(?! for)|excluded|none(?: known)?|nil",
     "denied_ahead": rf"{_NOT}|no|neither|nor|nothing|without|w/o(?:ut)?|den(?:y|ies|ying)|{_NEGATIVE} for|⊖+"
     r"|(?:free|clear|devoid|absence|resolution|lack|instead) of|free from|rather than|lacks|ruled out for|rules out"
-    r"|fail(?:s|ed)? to|unable to|refus(?:es|ed)|declines|avoid\w*",
+    r"|fail(?:s|ed)? to|unable to|refus(?:es|ed)|avoid\w*|(?:decided|opted) against"
+    r"|(?<=was\s)declined|decline[sd](?= (?!(?:from|by|over|since|in|after|\w+ly|to \d+)\b)[a-z])",
     "denied_word": rf"(?<=\w-)(?:free|{_NEGATIVE})|free(?=\s?[,;.]|\Z| (?:since|for|on|at)\b)",
+    "denied_back": "⊘+",
     "denied_near": rf"{_NEGATIVE}|{_GONE}",
 }
 
@@ -102,7 +115,8 @@ _BREAKS = {
     r"|states|remain(?:s|ed)|continue[sd]|persist(?:s|ed)",
     "clause": r"is|are|was|were|has|have|had|does|did|will|can|s?he|they|we|patient|pt|there|smokes|drinks|takes|uses"
     r"|lives|works|feels|felt|appears|call|return|take|please|normal|regular|alert|clear|soft(?! tissue)|stable|intact"
-    r"|good|positive|present|mild|only|just|still",
+    r"|good|positive|present|mild|some|only|just|still|notes|requests|started|tolerat\w+|improv(?:ed|ing)|better|worse"
+    r"|(?<=,\s)with|\w{2,20}(?:ed|ing)(?= (?:an?|the|his|her|well|twice|comfortably)\b)",
     "change": r"(?:change|increase|decrease|improvement|worsening|progression|difference)s?(?= (?:in|of|to)\b)",
     "and": "and",
     "or": "or",
@@ -118,7 +132,8 @@ _MARK = re.compile(
 _ANSWERS, _NEXT_LABEL = re.compile(_ENDS), re.compile(r" +\w+:")
 _TRAILS = re.compile(
     rf"(?: +\w+ly)?(?:{_ENDS}| +[(-]| +(?:on|in|at|by|with|since|after|as|and|or|but|given|during|over|within|from"
-    r"|to date|so far|today|yesterday|now|this|again|x ?\d+)\b)"
+    r"|per|upon|before|throughout|to date|so far|thus far|today|yesterday|overnight"
+    r"|now|this|last|again|twice|x ?\d+)\b)"
 )
 
 
@@ -133,7 +148,7 @@ def _plain(text: str) -> str:
     "`text` in lower case and with a symbol for each sign, at the same offsets."
     letters = [letter.lower()[0] for letter in text]
     for start, end, words in _signs(text):
-        symbol = {"no": "⊖", "negative": "⊝", "possible": "⍰"}.get(words.strip(), "⊕")
+        symbol = {"no": "⊖", "negative": "⊝", "negative;": "⊘", "possible": "⍰"}.get(words.strip(), "⊕")
         letters[start:end] = (" " if letter == " " else symbol for letter in text[start:end])
     return re.sub(r"[^\S\n\t]", " ", "".join(letters))
 
