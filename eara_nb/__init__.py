@@ -6,7 +6,7 @@ __version__ = "0.1.0"
 # %% auto #0
 __all__ = ['InputError', 'read_pairs', 'read_corpus', 'File', 'load_dataset', 'Tagger', 'tag', 'build_index', 'Glossary',
            'add_paraphrases', 'SimilarityModel', 'PromptModel', 'load_model', 'cross_validate', 'few_shot', 'match',
-           'verify']
+           'verify', 'track_changes', 'change_totals', 'RecordPage']
 
 # %% ../nbs/9_tools/08_api.ipynb #f1cff9aa
 from importlib import import_module
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from eara_nb.data._text import File
     from eara_nb.entities._tagger import Tagger, tag
     from eara_nb.models._prompt import PromptModel
+    from eara_nb.models._record import change_totals, track_changes
     from eara_nb.models._similarity import SimilarityModel
     from eara_nb.models._storage import load_model
     from eara_nb.models._verification import verify
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from eara_nb.retrieval._index import build_index
     from eara_nb.study._cross_validation import cross_validate, few_shot
     from eara_nb.tools._match import match
+    from eara_nb.tools._record_page import RecordPage
 
 # %% ../nbs/9_tools/08_api.ipynb #d419a1da
 _all_ = [
@@ -47,6 +49,9 @@ _all_ = [
     "few_shot",
     "match",
     "verify",
+    "track_changes",
+    "change_totals",
+    "RecordPage",
 ]
 
 _HOMES = {
@@ -67,6 +72,9 @@ _HOMES = {
     "few_shot": "study._cross_validation",
     "match": "tools._match",
     "verify": "models._verification",
+    "track_changes": "models._record",
+    "change_totals": "models._record",
+    "RecordPage": "tools._record_page",
 }
 
 

@@ -1,0 +1,151 @@
+"The page of a record, as a browser shows it, and the commands that find changes."
+
+import re
+from collections import namedtuple
+from difflib import SequenceMatcher
+
+import pandas as pd
+import pytest
+from browser import inspected
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.feature_extraction.text import HashingVectorizer
+
+from eara_nb import RecordPage, change_totals, track_changes
+from eara_nb.data._files import bundled
+from eara_nb.tools._record_page import _differences
+
+HOSTILE = "</title></svg></bdi>\"'><script>document.title='ran'</script><img src=x onerror=alert(1)>{{7*7}}&amp;"
+NOTES = pd.read_csv(bundled("sample/record.csv"), dtype=str)
+Relation = namedtuple("Relation", "relation probability reason")
+
+
+class Spelling:
+    "Stands in for the comparer, and judges by letters alone."
+
+    fingerprint = "spelling"
+
+    def __init__(self, backbone=None, device=None):
+        pass
+
+    def vectors(self, texts):
+        return HashingVectorizer(analyzer="char", ngram_range=(3, 3), n_features=512).transform(texts).toarray()
+
+    def __call__(self, pairs, cosines=None):
+        ratios = (SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        return [Relation("changed" if r > 0.75 else "same" if r > 0.55 else "unrelated", r, "letters") for r in ratios]
+
+
+@pytest.fixture(scope="module")
+def changes():
+    table = track_changes(NOTES, comparer=Spelling(), template=3)
+    assert table["status"].nunique() == 5
+    return table
+
+
+phrases = st.lists(st.sampled_from(["no", "No", "2.5", "5", "mg", "ß", "😀", "<", ",", " ", "  ", "_"])).map("".join)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(phrases, phrases)
+def test_marks_keep_the_text_and_leave_only_what_is_shared(earlier, later):
+    both = _differences(earlier, later)
+    assert ["".join(text for text, _ in pieces) for pieces in both] == [earlier, later]
+    first, second = ("".join(text for text, differs in pieces if not differs) for pieces in both)
+    assert first.casefold().replace(" ", "") == second.casefold().replace(" ", "")
+
+
+INSPECT = """<script>onload = () => {
+  const seen = {};
+  for (const frame of document.querySelectorAll("iframe")) {
+    const page = frame.contentDocument, view = frame.contentWindow, all = css => [...page.querySelectorAll(css)];
+    const selected = element => { view.getSelection().selectAllChildren(element); return `${view.getSelection()}`; };
+    const bare = line => {
+      (line = line.cloneNode(true)).querySelectorAll("small, .was").forEach(ours => ours.remove());
+      return (line.matches(".paragraph") ? "\\n" : "") + line.textContent;
+    };
+    const shown = css => all(css).filter(e => e.checkVisibility()).map(e => e.textContent);
+    const box = element => element.getBoundingClientRect(), only = page.querySelector(".only");
+    seen[frame.name] = {
+      title: page.title, text: page.body.textContent, tags: all("body *").map(e => e.localName),
+      spill: page.documentElement.scrollWidth - frame.clientWidth, copied: all(".text").map(selected),
+      notes: all(".text").map(text => [...text.querySelectorAll(".line")].map(bare).join("\\n")),
+      headers: all("article header").map(e => e.innerText), faded: view.getComputedStyle(all(".copied")[0]).color,
+      targets: all("a").map(a => page.getElementById(a.getAttribute("href").slice(1))?.localName),
+      firsts: all(".line .copied").map(e => [e.firstChild.textContent,
+        page.querySelector(e.querySelector("a")?.getAttribute("href") ?? "h1").textContent]),
+      bars: all(".plot .share").map(e => box(e).height / box(e.previousElementSibling).height),
+      sources: all(".line .changed").map(e => {
+        const [later, was] = [e.firstChild, e.querySelector(".was")];
+        return {text: was.textContent, right: box(was).left - box(later).right, down: box(was).top - box(later).bottom};
+      }),
+    };
+    only.focus();
+    only.labels[0].click();
+    seen[frame.name].switched = {focus: page.activeElement == only && only.tabIndex == 0,
+      text: shown(".line > :not(.heading) > bdi"), headings: shown(".heading")};
+  }
+  document.body.textContent = JSON.stringify(seen);
+}</script>"""
+
+
+@pytest.fixture(scope="module")
+def browser(changes, tmp_path_factory):
+    own = changes[changes["group"] == changes["group"][0]]
+    texts = ["group", "id", "sentence", "source_id", "source_sentence", "first_id", "reason", "before"]
+    hostile = own.assign(**{name: own[name] + HOSTILE + "W" * 80 for name in texts})
+    pages = dict.fromkeys(["phone", "desk"], RecordPage(changes).to_html()) | {"hostile": RecordPage(hostile).to_html()}
+    pages["notebook"] = f'<!DOCTYPE html><body style="color: #fff">{RecordPage(own)._repr_html_()}'
+    return inspected(tmp_path_factory.mktemp("browser"), INSPECT, pages, {"desk": 1280})
+
+
+def test_the_notes_keep_their_layout_and_are_copied_without_our_words(browser):
+    notes = NOTES.assign(date=pd.to_datetime(NOTES["date"])).sort_values(["patient", "date"])
+    assert browser["desk"]["notes"] == notes["text"].tolist()
+    assert [text.split() for text in browser["desk"]["copied"]] == notes["text"].str.split().tolist()
+    for header, note in zip(browser["desk"]["headers"], notes.itertuples(), strict=True):
+        assert f"{note.date.day} {note.date:%b %Y}" in header and f"{note.patient}, note {note.note_id}" in header
+
+
+@pytest.mark.parametrize("width", ["phone", "desk"])
+def test_the_switch_leaves_what_is_new_or_changed(browser, changes, width):
+    switched, is_fresh = browser[width]["switched"], changes["status"].isin(["new", "changed"])
+    assert switched["focus"] and " ".join(switched["text"]) == " ".join(changes["sentence"][is_fresh])
+    section = (is_heading := changes["reason"] == "heading").cumsum()
+    assert switched["headings"] == changes["sentence"][is_heading & section.isin(section[is_fresh])].tolist()
+
+
+def test_a_change_has_its_source_beside_it_or_on_a_phone_below(browser, changes):
+    sources = changes.query("status == 'changed'")["source_sentence"]
+    for desk, phone, source in zip(browser["desk"]["sources"], browser["phone"]["sources"], sources, strict=True):
+        assert source in desk["text"] and desk["text"].endswith("Changed: letters")
+        assert desk["right"] > 0 and desk["down"] < 100 and 0 <= phone["down"] < 20
+
+
+def test_links_lead_to_where_a_copy_first_appeared(browser, changes):
+    assert set(browser["desk"]["targets"]) == {"h1", "section", "article"}
+    firsts = changes.query("status == 'copied'").groupby("sentence")["first_id"].agg(set)
+    for run, note in browser["desk"]["firsts"]:
+        assert all(any(f"note {id}" in note for id in ids) for text, ids in firsts.items() if run.startswith(text))
+
+
+def test_the_plot_and_the_headers_give_the_share_that_is_new(browser, changes):
+    shares = change_totals(changes)["share_new"]
+    assert browser["desk"]["bars"] == pytest.approx(shares.tolist(), abs=0.01)
+    assert [re.search(r"(\d+)% new", text)[1] for text in browser["desk"]["headers"]] == [
+        f"{s:.0%}"[:-1] for s in shares
+    ]
+
+
+def test_faded_text_is_legible_and_follows_a_notebooks_theme(browser):
+    *black, opacity = map(float, re.findall(r"[\d.]+", browser["desk"]["faded"]))
+    luminance = ((1 - opacity + 0.055) / 1.055) ** 2.4
+    assert black == [0, 0, 0] and 4.5 < 1.05 / (luminance + 0.05) < 7  # WCAG's contrast, on white
+    assert browser["notebook"]["faded"].startswith("color(srgb 1 1 1")
+
+
+def test_text_stays_text_and_fits_a_phone(browser):
+    seen = browser["hostile"]
+    assert not {"script", "img", "style"} & set(seen["tags"]) and seen["title"] == "What is new in the record"
+    assert seen["text"].count(HOSTILE) > 200 and "it can miss a change" in seen["text"]
+    assert [name for name, each in browser.items() if each["spill"] > 0] == []
