@@ -35,7 +35,11 @@ def _zone(name: str | None, offset: int | None) -> int | None:
 
 
 def _tidied(text: str) -> str:
-    "The three usual spellings that the library refuses or misreads."
+    "Mend the usual spellings that the library refuses or misreads."
+    if re.fullmatch(r"[3-6]\d{4}(\.\d+)?", text):  # a spreadsheet's count of days, from 1982 to 2091
+        text = str(datetime(1899, 12, 30) + timedelta(seconds=round(86400 * float(text)))).removesuffix(" 00:00:00")
+    elif re.fullmatch(r"\d{13}", text):  # milliseconds since 1970, as JSON often has
+        text = str(datetime(1970, 1, 1) + timedelta(milliseconds=int(text)))
     text = re.sub(r"(?<=[A-Za-z]{3})(\d{4}|\d\d):(?=\d\d:)", r"\1 ", text)  # SAS: 14MAR2024:10:30:00
     text = re.sub(r"(?<=\d\d )(\d\d)\.(\d\d)\.(\d\d)(?=\.\d+| [AP]M|$)", r"\1:\2:\3", text)  # Oracle: 10.30.00
     return re.sub(r"(UTC|GMT)(?=[+-]\d)", "", text)  # the library would turn the sign of UTC+2 round
@@ -55,7 +59,7 @@ def _two_numbers(text: str) -> tuple[int, int] | None:
 def _moment(text: str, day_first: bool) -> Moment | None:
     numbers = _two_numbers(text := _tidied(text))
     if len(text) > 80 or not (numbers or _YEAR_FIRST.match(text) or re.search(r"[A-Za-z]{3}", text)):
-        return None  # such as 240314, or a spreadsheet's count of days
+        return None  # such as 240314
     try:
         early, late = (
             parser.parse(text, default=default, dayfirst=bool(numbers) and day_first, tzinfos=_zone)

@@ -10,6 +10,7 @@ import hashlib
 import json
 import re
 import sqlite3
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -264,7 +265,7 @@ def open_records(
             if not (counts := _sort(database, dates)):
                 raise InputError(f"{name} holds no sentences. Give a table with a text column.")
             for kind in filter(counts.get, _ASSUMED):
-                notice(f"{name}: {counts[kind]:,} {_ASSUMED[kind]}.")
+                warnings.warn(f"{name}: {counts[kind]:,} {_ASSUMED[kind]}.", stacklevel=1)
             yield Records(database, Size(*(counts[field] for field in Size._fields)))
         except sqlite3.OperationalError as error:
             raise InputError(f"Cannot keep the notes for sorting ({error}). Set TMPDIR to a disk with room.") from None

@@ -118,7 +118,12 @@ def _decide(text: str, note: int, history: _History, judged: Any) -> tuple[_Stat
 # %% ../../nbs/3_models/12_record.ipynb #d6d36f2e
 def _follow(notes: Sequence[Note], comparer: Any) -> list[list[_Finding]]:
     "A finding for each sentence of each of one patient's notes."
-    history, search, findings = _History(), None, []
+    history, search, findings, headings = _History(), None, [], dict[str, int]()
+
+    def heading(text: str, number: int) -> _Finding:
+        first = headings.setdefault(text, number)
+        return _Finding("new" if notes[first].turn == notes[number].turn > 0 else "template", None, first, "heading")
+
     said = [{text: i for i, text in enumerate(note.sentences) if not is_heading(text)} for note in notes]
     for _, tied in groupby(range(len(notes)), lambda number: notes[number].turn):  # nearly always one note
         numbers = list(tied)
@@ -131,8 +136,8 @@ def _follow(notes: Sequence[Note], comparer: Any) -> list[list[_Finding]]:
         for number in numbers:
             decided = {text: _decide(text, number, history, judged.get(text)) for text in said[number]}
             statements |= {text: statement for text, (statement, _) in decided.items()}
-            heading = _Finding("template", None, number, "heading")
-            findings.append([decided[text][1] if text in decided else heading for text in notes[number].sentences])
+            own = notes[number].sentences
+            findings.append([decided[text][1] if text in decided else heading(text, number) for text in own])
         history.add(statements, today)
     return findings
 
@@ -227,11 +232,14 @@ def change_totals(changes: pd.DataFrame, by: str = "note") -> pd.DataFrame:
     if by not in ("note", "patient"):
         raise InputError(f"by is {by!r}. Choose note or patient.")
     keys = ["group", "id", "date"] if by == "note" else ["group"]
-    flags = changes[keys].assign(sentences=1, **{status: changes["status"] == status for status in STATUSES})
+    said = changes["reason"] != "heading"
+    flags = changes[keys].assign(sentences=said, **{each: said & (changes["status"] == each) for each in STATUSES})
     totals = flags.groupby(keys, sort=False, dropna=False).sum().reset_index()
     if by == "patient":
         totals.insert(1, "notes", changes.groupby("group", sort=False, dropna=False)["id"].nunique().to_numpy())
-    return totals.assign(**{f"share_{status}": totals[status] / totals["sentences"] for status in STATUSES[:2]})
+    return totals.assign(
+        **{f"share_{status}": totals[status] / totals["sentences"].clip(lower=1) for status in STATUSES[:2]}
+    )
 
 # %% ../../nbs/3_models/12_record.ipynb #c76c4e00
 _COLOURS, _MOST_PANELS = ["#0072b2", "#d55e00", "#9aa5ad", "#cdd3d8", "#eceef0"], 12
