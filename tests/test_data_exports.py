@@ -188,7 +188,15 @@ def test_a_folder_of_every_kind_of_note(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", ['<?xml version="1.0"?>\n<pairs/>', "<pairs>\n<pair>a, b</pair>\n</pairs>", "{\\rtf1 a,b}"]
+    "content",
+    [
+        '<?xml version="1.0"?>\n<pairs/>',
+        "<pairs>\n<pair>a, b</pair>\n</pairs>",
+        "{\\rtf1 a,b}",
+        "<!-- a -->\n<a/>",
+        "<all-pairs>\n",
+        '<pairs a="1"\n b="2">',
+    ],
 )
 def test_markup_is_no_table(saved, content):
     with pytest.raises(InputError, match=r"is (XML|RTF)"):
@@ -267,6 +275,7 @@ def test_a_header_is_neither_invented_nor_made_a_row(saved):
         (CASES / "unusual-header.csv").read_text(),
         "vorher,nachher,Urteil\nno fever,afebrile,ja\n",
         "old,new\na,b\n",
+        "Old wording,New wording,Do they mean the same?\nno fever,afebrile,yes\ndry cough,knee pain,no\n",
     ]:
         with pytest.raises(InputError, match="`columns`"):
             read_pairs(saved(content))
@@ -317,6 +326,7 @@ def test_the_original_stsb_layout(saved, rows):
         for text, extra in rows
     ]
     file = saved("".join("\t".join(line) + "\n" for line in lines), "sts-test.csv")
+    file.write_text(file.read_text().replace("4.250", "4,25" if len(rows) % 2 else "4.25E+00"))
     for columns in (None, ["6", "7", "5"]):
         assert read_pairs(file, columns)[NAMES].values.tolist() == [[text, "A dog.", 4.25] for text, _ in rows]
 

@@ -95,6 +95,8 @@ def test_unreadable_rows_are_counted_once_and_flagged(capsys):
     assert model.unreadable(rows[:2]).tolist() == [True, False]
     with pytest.warns(UserWarning, match="1 of 2 pairs are unreadable"):
         model.predict(rows[:2])
+    with pytest.warns(UserWarning, match="1 of 1 pairs are unreadable"):
+        model.explain(*THAI)
     with pytest.warns(UserWarning, match="unreadable"):
         found = match(model, THAI, threshold=0.1)
     assert found.pairs["unreadable"].tolist() == found.clusters["unreadable"].tolist() == [True, True]

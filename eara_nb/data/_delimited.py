@@ -72,6 +72,8 @@ def header_evidence(first: list[str], below: list[list[str]]) -> bool | None:
         return usual > 1 or not any(NUMBER.fullmatch(cell) or re.search(r"\w \w+ \w+\.$", cell[-99:]) for cell in first)
     columns = [(name, [row[i] for row in below if i < len(row)]) for i, name in enumerate(first) if name]
     shape = partial(re.sub, r"\d+", "0")
+    if len(first) > 2 and first[-1].endswith("?") and all(len(row[-1].split()) < 3 for row in below):
+        first = [*first[:-1], "question"]  # as a form heads the answers below it
     if not _could_be_names(first) or any(shape(name) in map(shape, cells) for name, cells in columns):
         return False
     above_numbers = (len(name) > 3 and len(cells) > 1 and all(map(NUMBER.fullmatch, cells)) for name, cells in columns)
@@ -215,7 +217,7 @@ def csv_line(cells: Iterable[str], mark: str = ",") -> str:
     return mark.join('"' + c.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', c) else c for c in guarded) + "\n"
 
 # %% ../../nbs/5_data/03_delimited.ipynb #d2578b31
-STSB_LINE = re.compile(r"([^\t]*\t){2}(19|20)\d\d[a-z]*\t\d+\t[0-5](\.\d+)?\t[^\t]+\t")
+STSB_LINE = re.compile(r"([^\t]*\t){2}(19|20)\d\d[a-z]*\t\d+\t[0-5]([.,]\d+)?([eE][+-]\d+)?\t[^\t]+\t")
 
 
 def delimited_rows(path: PathLike, start: int = 1, known: Collection[str] = ()) -> Iterator[Row]:
@@ -225,7 +227,9 @@ def delimited_rows(path: PathLike, start: int = 1, known: Collection[str] = ()) 
         lines = [line[: LONGEST_LINE // 1000] for line in islice(filter(str.strip, islice(text, start - 1, None)), 500)]
     if not lines:
         return iter(())
-    if re.match(r"\s*(\{\\rtf|<\?xml|<!(?i:doctype)|<[\w:]+( [^<>]*=[^<>]*)?>\s*(<|$))", lines[0]):
+    if re.match(
+        r"\s*(\{\\rtf|<\?xml|<!--|<!(?i:doctype)|<[\w:.-]+(\s+[\w:]+=[^<>]*$|( [^<>]*=[^<>]*)?/?>\s*(<|$)))", lines[0]
+    ):
         kind = "RTF" if "\\rtf" in lines[0][:99] else "XML or HTML"
         raise InputError(f"{path} is {kind}, and not a table that we read. Save it as CSV, JSON or .xlsx.")
     if lines[0].startswith("```"):

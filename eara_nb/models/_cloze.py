@@ -63,7 +63,7 @@ _USUAL = {
     "Yes": "entailment, entails, entailed, supports, support, supported, yes, true, 1",
     "No": "contradiction, contradicts, contradict, not entailment, refutes, refute, refuted, no, false, 0",
     "maybe": "neutral, maybe, unknown, unsure, unclear, uncertain, not enough info, not enough information, "
-    "no evidence, nei",
+    "no evidence, insufficient evidence, insufficient information, no info, nei",
 }
 _WORD_OF = {name.replace(" ", ""): word for word, names in _USUAL.items() for name in names.split(", ")}
 
