@@ -1,7 +1,7 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt
+INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 # Two workers with one thread each: with fewer, state leaks from one notebook to the next.
 NOTEBOOKS := OMP_NUM_THREADS=1 PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
@@ -12,7 +12,7 @@ FLOORS := $(shell sed -n 's/^requirements = //p' settings.ini | tr ' ' '\n' | se
 OLD_TORCH := $(patsubst torch==%.*,%,$(filter torch==%,$(FLOORS)))
 LOWEST := .venv/torch-$(OLD_TORCH)
 
-.PHONY: demo lab test test-full test-lowest sync lint export docs bench gpu
+.PHONY: demo lab test notebooks pytest test-full test-lowest sync lint export docs bench gpu
 
 demo: .venv/base-installed
 	.venv/bin/eara demo
@@ -20,8 +20,13 @@ demo: .venv/base-installed
 lab: .venv/dev-installed
 	PATH="$(BIN):$$PATH" .venv/bin/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root)
 
-test: sync lint
+# Four targets, so that with --jobs no core waits for the type checker or for the last notebook.
+test: sync lint notebooks pytest
+
+notebooks: sync
 	$(call run_notebooks,)
+
+pytest: .venv/dev-installed
 	$(PYTEST)
 
 # Adds the slow checks. Those on open data skip unless EARA_DATA names its folder.
@@ -32,7 +37,8 @@ test-full: sync lint
 # The tests that lean most on torch and transformers, on the oldest releases that settings.ini admits.
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/python -m pip list 2> /dev/null | grep -E '^(torch|transformers) '
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest tests/test_checkpoints.py tests/test_install.py tests/test_export.py
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -m '' -k 'not slow or resumes' \
+		tests/test_checkpoints.py tests/test_install.py tests/test_export.py
 
 # Export a copy from nothing, so that stale and orphaned modules both show, and your files are not touched.
 sync: .venv/dev-installed

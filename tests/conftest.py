@@ -1,10 +1,11 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
-from eara_nb.encoder._backbones import FAMILIES
-from eara_nb.encoder._toys import toy_checkpoint
+# torch, transformers and the word lists are millions of objects that never die. Walking them took a tenth of the time.
+gc.set_threshold(50_000, 20, 50)
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +20,9 @@ def open_data():
 @pytest.fixture(scope="session")
 def toys(tmp_path_factory):
     "A toy checkpoint of each family."
+    from eara_nb.encoder._backbones import FAMILIES  # here, so that xdist's controller does not import torch
+    from eara_nb.encoder._toys import toy_checkpoint
+
     folder = tmp_path_factory.mktemp("toys")
     return {family: toy_checkpoint(folder / family, family) for family in FAMILIES}
 

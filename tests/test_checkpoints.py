@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from sampling import cases
 from tokenizers import Tokenizer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
@@ -120,8 +121,14 @@ def trained(backbone, kind=SimilarityModel):
     return kind(backbone=str(backbone), alignment=True, settings=settings, verbose=False, **options).fit(pairs)
 
 
-@pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
-@pytest.mark.parametrize("family", ["mpnet", "deberta-v2"])
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    cases(
+        [SimilarityModel, PromptModel],
+        ["mpnet", "deberta-v2"],
+        quick=[(SimilarityModel, "mpnet"), (PromptModel, "deberta-v2")],
+    ),
+)
 def test_a_family_trains_saves_and_loads(toys, tmp_path, kind, family):
     model, pairs = trained(toys[family], kind), list(zip(FIRSTS, SECONDS, strict=True))[1:]
     model.save(tmp_path / "model")

@@ -98,7 +98,7 @@ def test_cv_ends_with_a_verdict_that_an_older_record_gives_too(home, name):
     assert "the best baseline" in CrossValidation(record).verdict() and len(CrossValidation(record).table()) > 1
 
 
-@pytest.mark.parametrize("name", ["scores", "classes"])
+@pytest.mark.parametrize("name", ["scores", pytest.param("classes", marks=pytest.mark.slow)])
 def test_fresh_offline_process_gives_the_same_rows_and_scores(home, name, tmp_path):
     empty = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "EARA_CACHE": str(tmp_path / "cache")}
     command = [EARA, "predict", home / name, home / f"{name}.csv"]

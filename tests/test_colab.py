@@ -85,7 +85,8 @@ def test_a_cancelled_upload_or_a_failed_install_stops_it(uploads, pip):
         run_all(REPOSITORY="file:///clone")
 
 
-@pytest.mark.parametrize("sample", ["sample", pytest.param("sample-nli", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", ["sample", "sample-nli"])
 def test_run_all_goes_on_after_a_disconnection(sample, uploads, toys, tmp_path, monkeypatch):
     def step(*args, **kwargs):
         steps.append(1)

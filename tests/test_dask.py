@@ -92,6 +92,7 @@ def test_an_index_outlives_a_worker(index, tmp_path):
     assert index("--out", "alone") == 0 and hash_files(Path("spread")) == hash_files(Path("alone"))
 
 
+@pytest.mark.slow
 def test_a_study_outlives_a_worker(index, tmp_path, monkeypatch):
     monkeypatch.setattr(_reproduce, "_report", lambda *args, **more: None)
     load_dataset("sample").head(20).to_csv("own.csv", index=False)

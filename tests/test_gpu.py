@@ -11,8 +11,7 @@ from eara_nb import PromptModel, SimilarityModel, load_model
 from eara_nb.encoder._embeddings import choose_device
 
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
-kinds = pytest.mark.parametrize("kind", ["default", "paper", "prompt"])
+KINDS = ["default", "paper", "prompt"]
 LABELS = np.linspace(0, 5, 16)
 # In order of their shared words: the default recipe learns what carries over to new pairs, and does not memorise.
 TEXTS = sorted(
@@ -32,8 +31,12 @@ def untrained(kind, backbone, device, **settings):
     )
 
 
-@devices
-@kinds
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("default", "cpu")]
+    + [pytest.param(kind, "cpu", marks=pytest.mark.slow) for kind in KINDS[1:]]
+    + [pytest.param(kind, "cuda", marks=on_gpu) for kind in KINDS],
+)
 def test_learns_and_scores_alike_on_the_cpu_and_in_fewer_bits(kind, device, toy, tmp_path):
     model = untrained(kind, toy, device).fit(TEXTS, LABELS)
     scores = model.predict(TEXTS)
@@ -47,7 +50,7 @@ def test_learns_and_scores_alike_on_the_cpu_and_in_fewer_bits(kind, device, toy,
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_gpu)])
-@kinds
+@pytest.mark.parametrize("kind", KINDS)
 def test_steps_do_not_wait_for_the_gpu(kind, device, toy):
     def waits(steps):
         with warnings.catch_warnings(record=True) as caught:

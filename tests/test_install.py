@@ -103,6 +103,7 @@ def test_the_papers_chapters_run_on_the_installed_package_alone(home, tmp_path):
     assert len(re.findall(r"^ran .*ipynb$", printed, re.MULTILINE)) == len(notebooks) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "model"),
     [

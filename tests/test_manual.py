@@ -185,6 +185,8 @@ def hub(tmp_path_factory, toys):
 )
 def test_examples_run(page, toys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "README.md":  # which trains on the whole sample
+        monkeypatch.setattr("eara_nb.load_dataset", lambda *which: load_dataset(*which).head(32))
     run_page(page, toys)
 
 

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_text import random_pairs
+from sampling import cases
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
@@ -65,8 +66,10 @@ def model(request, toys):
     return fitted(request.param, toys["roberta"], paraphrases=True, alignment=True)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
-@pytest.mark.parametrize("kind", KINDS)
+FAMILIES = ["bert", "distilbert", "roberta"]
+
+
+@pytest.mark.parametrize(("kind", "family"), cases(KINDS, FAMILIES, quick=list(zip(KINDS, FAMILIES, strict=True))))
 def test_seed_repeats_and_saving_keeps_scores(kind, family, toys, tmp_path):
     state = torch.get_rng_state()
     first, again, other = (fitted(kind, toys[family], seed=seed) for seed in (1, 1, 2))
@@ -108,17 +111,19 @@ def test_sentence_without_tokens_gets_a_score(toy):
     assert np.isfinite(fitted("default", toy).predict([("\u200d", "No fever."), ("\u200d", "\u200d")])).all()
 
 
-@pytest.mark.parametrize(("low", "high"), [(1, 5), (0, 100), (-1, 1)])
-@pytest.mark.parametrize("kind", ["default", "paper"])
-def test_scores_are_on_the_labels_scale(kind, low, high, toy):
+@pytest.mark.parametrize(
+    ("kind", "scale"),
+    cases(["default", "paper"], [(1, 5), (0, 100), (-1, 1)], quick=[("default", (-1, 1)), ("paper", (0, 100))]),
+)
+def test_scores_are_on_the_labels_scale(kind, scale, toy):
+    low, high = scale
     ranks = untrained_scores(PAIRS, None)["spelling cosine"].argsort().argsort()  # something that a toy can learn
     pairs = PAIRS.assign(label=np.linspace(low, high, len(PAIRS))[ranks])
     # A new head has far to go. Copies that are to be averaged must not go far.
     changes = {"epochs": 15, "dropout": 0, "learning_rate": 3e-3 if kind == "paper" else 5e-5}
     report = fitted(kind, toy, changes, pairs).evaluate(pairs)
-    assert abs(report["bias"]) < 0.05 * (high - low) and report["mae"] < 0.22 * (
-        high - low
-    )  # the mean would miss by 0.27
+    assert abs(report["bias"]) < 0.05 * (high - low)
+    assert report["mae"] < 0.22 * (high - low)  # the mean would miss by 0.27
 
 
 @pytest.mark.parametrize("kind", ["default", "paper"])
@@ -214,8 +219,12 @@ def test_paraphrases_are_cut_before_the_users_words(toy):
         )
 
 
-@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", KINDS)
+HALVES = [torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize(
+    ("kind", "half"), cases(KINDS, HALVES, quick=list(zip(KINDS, [*HALVES, torch.float16], strict=True)))
+)
 def test_mixed_precision_training_learns_as_fp32_does(kind, half, toy, monkeypatch):
     "The GPU's autocast and scaler, run on the CPU."
     expected = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)

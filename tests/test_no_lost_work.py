@@ -92,7 +92,7 @@ def hold_on_another_machine(folder, code):
         time.sleep(300)
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("code", [errno.ENOSYS, pytest.param(errno.ENOLCK, marks=pytest.mark.slow)])
 def test_with_no_flock_a_living_job_keeps_its_folder_and_a_killed_one_frees_it(code, tmp_path, monkeypatch):
     without_flock(monkeypatch, code)
     holder = start(hold_on_another_machine, folder := tmp_path / "work", code)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from sampling import cases
 from torch import nn
 from torch.nn import functional as F
 
@@ -88,7 +89,9 @@ def textbook_eara(toy, head, texts, labels, corpus, alignment):
     return lambda pair: read(pair)[0].item()
 
 
-@pytest.mark.parametrize(("alignment", "retrieval"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(
+    ("alignment", "retrieval"), cases([False, True], [False, True], quick=[(False, False), (True, True)])
+)
 def test_eara_trains_as_its_equations_say(toy, monkeypatch, alignment, retrieval):
     (texts, labels), heads, train = short_pairs("sample"), [], _recipes.train
 
