@@ -1,15 +1,16 @@
 "Matching, against scoring every pair by `predict`."
 
-import csv
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import InputError, load_model, match, read_corpus, read_pairs
+from eara_nb.data._pairs import as_pairs, pairs_hash, where
 from eara_nb.models import _search
 from eara_nb.tools import _match
 from eara_nb.tools._cli import main
@@ -75,15 +76,91 @@ def test_no_wording_is_encoded_twice_and_batches_change_nothing(monkeypatch):
     )
 
 
-def test_from_notes_to_a_file_that_trains(tmp_path, capsys):
-    out, model = tmp_path / "to label.csv", str(STORED / "model-1-twin")
-    (tmp_path / "notes.txt").write_text("\n\n".join(list(read_corpus("sample"))[:30]))
-    assert main(["match", model, str(tmp_path / "notes.txt"), "--to-label", "10", "--out", str(out)]) == 0
-    header, *pairs = csv.reader(out.open(encoding="utf-8"))
-    assert len(pairs) == 10 and {pair[2] for pair in pairs} == {""}
-    pd.DataFrame([[a, b, i % 5] for i, (a, b, _) in enumerate(pairs)], columns=header).to_csv(out, index=False)
-    assert len(read_pairs(out)) == 10
-    assert main(["match", model, "sample", "--out", str(out)]) == 1 and "already in use" in capsys.readouterr().err
+def unordered(pairs):
+    return {frozenset(pair) for pair in pairs[["sentence1", "sentence2"]].to_numpy()}
+
+
+def test_two_rounds_from_notes_to_a_model(tmp_path, monkeypatch, capsys, toy):
+    monkeypatch.chdir(tmp_path)
+    sentences = [*list(read_corpus("sample"))[:29], "=2 cm, as before."]
+    notes = [f"PHYSICAL EXAM{'INATION' * (i % 2)}\n\n" + "\n\n".join(sentences[i::6]) for i in range(6)]
+    table([("AB"[i % 2], note) for i, note in enumerate(notes)]).to_csv("notes.csv", index=False)
+    train = ["--backbone", str(toy), "--set", "epochs=0", "--quiet", "--out"]
+
+    assert main(["match", "untrained", "notes.csv", "--backbone", str(toy), "--to-label", "15", "--out", "1.csv"]) == 0
+    assert main(["train", "1.csv", *train, "first"]) == 1 and "no label filled in" in capsys.readouterr().err
+    first = pd.read_csv("1.csv").assign(label=[0, 1, None, 2, 3, 4, 0, 1, 2, 3, *[None] * 5])
+    first.to_csv("1.csv", index=False, sep=";", decimal=",")
+    assert main(["train", "1.csv", *train, "first"]) == 0
+    said = capsys.readouterr()
+    assert "Trained on 9 pairs" in said.out and "6 of 15 rows have no label" in said.err
+
+    again = ["match", "first", "notes.csv", "--to-label", "12", "--labelled", "1.csv", "--overwrite", "--out"]
+    assert main([*again, "1.csv"]) == 1 and "also an input" in capsys.readouterr().err
+    assert main([*again, "2.xlsx"]) == 0
+    book = openpyxl.load_workbook("2.xlsx")
+    assert book.active.column_dimensions["A"].width == 50 and book.active["A2"].alignment.wrap_text
+    for row in (2, 3, 5, 13):
+        book.active.cell(row, 3, 5)
+    book.save("2.xlsx")
+    second = pd.read_excel("2.xlsx")
+    assert len(second) == 12 and not unordered(first) & unordered(second)
+    assert set(second["rubric"]) == set(first["rubric"])  # though the first model's labels stop at 4
+    assert set().union(*unordered(second)) <= set(sentences)
+
+    assert main(["train", "1.csv", "2.xlsx", *train, "second"]) == 0
+    assert "8 of 12 rows have no label" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="have no label"):
+        both = read_pairs(["1.csv", "2.xlsx"])
+    assert both["label"].tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 3, 5, 5, 5, 5]
+    assert load_model("second").about_["data"] == {"rows": 13, "sha256": pairs_hash(both)}
+    assert [where(both, 2), where(both, 12)] == ["1.csv, line 5", "2.xlsx, row 13"]
+
+
+@pytest.mark.filterwarnings("ignore:Only", "ignore:.*not in the second collection")
+@settings(derandomize=True, deadline=None, max_examples=10)
+@given(ours=rows, theirs=st.none() | rows)
+def test_rounds_offer_each_pair_once_from_one_patient(ours, theirs):
+    ours, theirs = table(ours), theirs and table(theirs)
+    found, sheets = match(MODELS["twin"], ours, theirs, group="patient", whole=True), []
+    while len(sheet := found.to_label(3, labelled=sheets)):
+        sheets.append(sheet.rename(columns={"sentence1": "sentence2", "sentence2": "sentence1"}))
+        for side, notes in (("1", ours), ("2", ours if theirs is None else theirs)):
+            places = {f"{note.patient}, note {note.id}, sentence 1": note.text for note in notes.itertuples()}
+            assert sheet["source" + side].map(places).tolist() == sheet["sentence" + side].tolist()
+        assert (sheet["source1"].str[0] == sheet["source2"].str[0]).all()
+    every = ours.merge(ours if theirs is None else theirs, on="patient").query("text_x != text_y")
+    expected = set(map(frozenset, zip(every["text_x"], every["text_y"], strict=True)))
+    assert set().union(*map(unordered, sheets)) == expected and sum(map(len, sheets)) == len(expected)
+
+
+def test_sheets_in_memory_and_files_that_do_not_join(tmp_path):
+    sheet = match(MODELS["twin"], WORDINGS, whole=True).to_label(3)
+    assert "ran from 0 to 4.5" in sheet["rubric"][0]
+    sheet.loc[1, "label"] = 4
+    for _ in range(2):  # each time, not only the first
+        with pytest.warns(UserWarning, match="2 of 3 rows"):
+            assert unordered(as_pairs(sheet, labelled=True)) == unordered(sheet[1:2])
+    assert len(as_pairs(sheet, labelled=False)) == len(as_pairs(sheet, [1, 2, 3], labelled=True)) == 3
+
+    for name, text in {
+        "a": "label\nx,y,1\nz,y,2",
+        "b": "score\ny,x,3",
+        "c": "label\nu,v,same",
+        "d": "id\nu,v,7",
+    }.items():
+        (tmp_path / f"{name}.csv").write_text(f"sentence1,sentence2,{text}\n")
+    with pytest.warns(UserWarning, match="1 pair.* in more than one"):
+        assert read_pairs([tmp_path / "a.csv", tmp_path / "b.csv"])["label"].tolist() == [1, 2, 3]
+    for name, cause in [
+        ("c", "c.csv, line 2: the label is not a number"),
+        ("d", "d.csv has no labels"),
+        ("e", "e.csv"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read_pairs([tmp_path / "a.csv", tmp_path / f"{name}.csv"])
+    with pytest.raises(InputError, match="row 1 is a string"):
+        read_pairs(WORDINGS[:2])
 
 
 def test_what_cannot_be_matched_is_refused():

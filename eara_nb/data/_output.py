@@ -62,23 +62,37 @@ _MOST_ROWS, _LONGEST_CELL = 2**20, 2**15 - 1  # Excel's limits
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
 
+def _lay_out(sheet: Any, rows: list[list[Any]]) -> None:
+    "Keep the header in view, and make each column as wide as its first cells, up to a line that is easy to read."
+    from openpyxl.utils import get_column_letter
+
+    sheet.freeze_panes = "A2"
+    for number, cells in enumerate(zip(*rows[:100], strict=True), 1):
+        sheet.column_dimensions[get_column_letter(number)].width = min(max(len(str(cell)) for cell in cells) + 3, 50)
+
+
 @contextmanager
 def _workbook(draft: Path, name: PathLike) -> Iterator[Write]:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
+    from openpyxl.styles import Alignment
 
     book, chunks, numbers = Workbook(write_only=True), count(), count(1)
-    sheet = book.create_sheet("Results")
+    sheet, wrapped = book.create_sheet("Results"), Alignment(wrap_text=True, vertical="top")
 
     def text_cell(text: str, number: int) -> Any:
         if len(text := _NEEDS_ESCAPE.sub(lambda hit: f"_x{ord(hit[0]):04X}_", text)) > _LONGEST_CELL:
             raise InputError(f"{name}, row {number}: a cell can hold only {_LONGEST_CELL:,} characters. Write .csv.")
         cell = WriteOnlyCell(sheet, text)
         cell.data_type, cell.number_format = "s", "@"  # the format keeps it text when someone edits it
+        cell.alignment = wrapped
         return cell
 
     def write(table: pd.DataFrame) -> None:
-        for row in _rows(table) if next(chunks) else [list(table.columns), *_rows(table)]:
+        rows = _rows(table)
+        if not next(chunks):
+            _lay_out(sheet, rows := [list(table.columns), *rows])
+        for row in rows:
             if (number := next(numbers)) > _MOST_ROWS:
                 raise InputError(f"{name}: a sheet can hold only {_MOST_ROWS:,} rows. Write .csv or .parquet.")
             sheet.append([text_cell(value, number) if isinstance(value, str) else value for value in row])

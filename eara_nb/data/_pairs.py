@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from ._delimited import NUMBER, name_key, name_words, usual_names
 from ._files import InputError, PathLike, value_hash
-from ._labelling import label_studio_label, unwrapped
+from ._labelling import filled_rows, label_studio_label, unwrapped
 from ._markup import markup_kind
 from eara_nb.data._tables import (
     describe_columns,
@@ -396,7 +396,8 @@ def _table_pairs(X: Any, columns: Sequence[str] | None, with_label: bool, y: Any
     table = _as_table(X)
     if columns is None and table.shape[1] == 2 and not usual_names(table.columns):  # as in notes[["old", "new"]]
         columns = list(table.columns)
-    chosen = _choose_columns(table, table.attrs.get("source", "The table"), columns, with_label)
+    chosen = _choose_columns(table, source := table.attrs.get("source", "The table"), columns, with_label)
+    table = filled_rows(table, chosen[2:], source)
     pairs = _arranged(table, chosen, keep_label=with_label)
     if y is not None and len(pairs):
         pairs.insert(2, "label", pd.Series(_given_labels(y, len(pairs)), index=pairs.index, dtype=object))
@@ -440,6 +441,7 @@ def _read(
     chosen, known = None, [str(name) for name in columns or () if not str(name).isdecimal()]
     for table in table_chunks(file, _has_header(file, columns), size, known):
         chosen = chosen or _choose_columns(table, file, columns, with_label)
+        table = filled_rows(table, chosen[2:], file)
         pairs = _arranged(table, chosen, keep_label=with_label)
         pairs.attrs["source"] = Path(str(file)).name
         pairs = _validated(pairs, (f"{table.index.name} {line}" for line in table.index), table[chosen[2:]])
@@ -449,6 +451,25 @@ def _read(
         if any(markup_kind(sentence, entities=False) for sentence in pairs[SENTENCES].to_numpy().ravel()):
             notice(f"{file}: some sentences hold HTML or RTF, which is scored as if it were words. Remove it first.")
         yield table.reset_index(drop=True), pairs
+
+# %% ../../nbs/5_data/05_pairs.ipynb #6fa13957
+def _are_files(items: Any) -> bool:
+    "Whether `items` lists files. Two sentences that were meant as a pair must not be quoted as missing files."
+    are_names = isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items)
+    return are_names and any(not isinstance(item, str) or os.path.isfile(item) for item in items)  # noqa: PTH113
+
+
+def _joined(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    lacking = [part.attrs["source"] for part in parts if "label" not in part]
+    if 0 < len(lacking) < len(parts):
+        raise InputError(f"{lacking[0]} has no labels, and another file has. Head their column label.")
+    pairs = pd.concat(parts, ignore_index=True).fillna("")
+    pairs.attrs = {}
+    places = [f"{part.attrs['source']}, {place}" for part in parts for place in _places(part, range(len(part)))]
+    each = [{frozenset(pair) for pair in part[SENTENCES].to_numpy()} for part in parts]
+    if again := sum(map(len, each)) - len(set().union(*each)):
+        notice(f"{again:,} pair(s) stand in more than one of the files, and count each time.")
+    return _validated(pairs, (place.replace(";", ",") for place in places), raters=pd.DataFrame())
 
 # %% ../../nbs/5_data/05_pairs.ipynb #9e4a5c35
 def read_pairs(
@@ -463,13 +484,18 @@ def read_pairs(
 
     The result has `sentence1`, `sentence2`, `label` if there is one (all floats or all words), and the other columns.
     `columns` gives the two sentence columns and then the label's, by name or by number from 1; several label columns
-    are averaged. `labels` is a separate file of one label a line. A bad row raises `InputError`; none is skipped.
+    are averaged. `labels` is a separate file of one label a line. A list of files is read as one table. A bad row
+    raises `InputError`. Only the unfilled rows of a sheet from `to_label` are left out, with a warning.
     """
     if isinstance(path, str | os.PathLike):
         ((_, pairs),) = _read(file := as_file(path, encoding, sheet), columns, with_label=labels is None, size=None)
         if pairs.empty:
             raise InputError(f"{file} has a header but no pairs.")
         labels = labels if labels is not None or "label" in pairs else _gold_beside(file)
+    elif _are_files(path):
+        if labels is not None:
+            raise InputError("`labels` goes with one file of pairs, not with a list of them.")
+        pairs = _joined([read_pairs(each, columns, encoding=encoding, sheet=sheet) for each in path])
     else:
         pairs = _table_pairs(path, columns, with_label=labels is None)
     if labels is not None:

@@ -173,6 +173,7 @@ def add_glossary(parser: ArgumentParser) -> None:
 def _declare_train(parser: ArgumentParser) -> None:
     add_data(parser)
     add = parser.add_argument
+    add("more", metavar="MORE", nargs="*", default=[], help="more files of pairs, such as later rounds of labels")
     add("--out", metavar="DIR", required=True, help="a new folder for the model; the same command resumes")
     method = "by default eara if the labels are numbers, prompt if they are words"
     add("--method", choices=["eara", "prompt"], help=method)
@@ -259,8 +260,11 @@ def _train(args: Namespace) -> None:
     check_unused(args.out)
     if (args.group and not args.cv) or (args.validation and args.cv):
         raise InputError("--group needs --cv, and --validation cannot go with it.")
-    pairs = as_pairs(read_data(args, "train", "dev"), labelled=True)
+    if args.more and _is_benchmark(args):
+        raise InputError("A benchmark cannot be joined with files. Give files alone.")
     read = partial(eara_nb.read_pairs, columns=args.columns, encoding=args.encoding)
+    files = list(map(Path, [args.data, *args.more]))
+    pairs = as_pairs(read(files, sheet=args.sheet) if args.more else read_data(args, "train", "dev"), labelled=True)
     extra: dict[str, Any] = {
         name: read(path) for name, path in given_flags(args, "validation", "exclude").items() if path
     }
@@ -482,6 +486,9 @@ def _declare_match(parser: ArgumentParser) -> None:
     add_file_flags(add)
     add("--out", metavar="FILE", help=OUT_HELP)
     add("--overwrite", action="store_true", help="replace that file if it exists")
+    add(
+        "--labelled", metavar="SHEET", nargs="+", action="extend", help="with --to-label: leave out these sheets' pairs"
+    )
     add = parser.add_mutually_exclusive_group().add_argument
     add("--clusters", action="store_true", help="write the clusters of repeats, not the pairs; needs --threshold")
     add("--to-label", metavar="N", type=count, help="write a spread of N pairs to label, not the matches")
@@ -496,14 +503,19 @@ def open_collections(args: Namespace, *names: str | None) -> list[Any]:
 
 def _match(args: Namespace) -> None:
     from eara_nb.data._output import table_output
+    from eara_nb.tools._rounds import earlier_sheets
 
+    if args.labelled and not args.to_label:
+        raise InputError("--labelled needs --to-label.")
     if args.clusters and (args.threshold is None or args.other):
         raise InputError("--clusters needs --threshold, and a single collection.")
-    with table_output(args.out, args.overwrite, [args.model, args.file, args.other]) as write:
-        files = open_collections(args, args.file, args.other)
+    with table_output(args.out, args.overwrite, [args.model, args.file, args.other, *(args.labelled or [])]) as write:
+        files, earlier = open_collections(args, args.file, args.other), earlier_sheets(args.labelled)
         options = given_flags(args, "top", "threshold", "group", "id", "column", "whole", "candidates")
         found = eara_nb.match(_open_model(args), *files, **options)
-        table = found.to_label(args.to_label) if args.to_label else found.clusters if args.clusters else found.pairs
+        table = found.clusters if args.clusters else found.pairs
+        if args.to_label:
+            table = found.to_label(args.to_label, labelled=earlier)
         assert table is not None
         write(table.round(6))
     if found.clusters is not None:
