@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple, Self
 
 from ..data._files import InputError, file_hash, value_hash
+from ._capitals import is_plain_word
 from eara_nb.entities._lexicon import (
     Lexicon,
     Name,
@@ -24,6 +25,7 @@ from eara_nb.entities._lexicon import (
     fold,
     hpo_findings,
     hpo_path,
+    name_key,
     package_data,
     package_file,
     read_obo,
@@ -32,6 +34,7 @@ from eara_nb.entities._lexicon import (
     term_names,
 )
 from ._spans import longest_first
+from ._spelling import shorthand
 
 # %% ../../nbs/6_words/04_concepts.ipynb #543f95aa
 DRUG = "drug: "
@@ -63,7 +66,7 @@ def _weights() -> dict[str, float]:
 
 # %% ../../nbs/6_words/04_concepts.ipynb #16463f8a
 _WORD = re.compile(r"\w+(?:(?:(?<=\b\w)-|-(?=\d))\w+)*")
-_STATE_VERSION = 1  # raise it when the splitting or folding changes: a state holds names, and the rules are code
+_STATE_VERSION = 2  # a state holds names. Raise this when the rules change: splitting, folding, shorthand or facts
 
 
 class Word(NamedTuple):
@@ -76,6 +79,14 @@ class Word(NamedTuple):
     concept: str
 
 # %% ../../nbs/6_words/04_concepts.ipynb #ab861df0
+def _short_names(concepts: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    "Entries for the shorthand that has one sense."
+    for spelling, (sense, *others) in shorthand().items():
+        if not others:
+            spellings = [sense, spelling, *[spelling.upper()] * (len(spelling) < 6)]
+            yield from ((name_key(each), concepts.get(name_key(sense), sense)) for each in spellings)
+
+
 class ConceptTable:
     "Splits a text into `Word`s. `state` is plain JSON, and is all that a table is made from."
 
@@ -83,9 +94,14 @@ class ConceptTable:
         if state["version"] > _STATE_VERSION:
             raise InputError("The saved concept table is from a later release. Upgrade eara_nb.")
         self.state, self._names = state, Lexicon(state["concepts"])
+        self.first_rules: bool = state["version"] == 1
+        self._shorthand = Lexicon({} if self.first_rules else dict(_short_names(state["concepts"])))
 
-    def __call__(self, text: str) -> list[Word]:
-        names, weights = longest_first(self._names.find(split_words(text))), self.state["weights"]
+    def __call__(self, text: str, shorthand: bool = False) -> list[Word]:
+        "With `shorthand`, an abbreviation and its long form are one concept."
+        split, weights = split_words(text), self.state["weights"]
+        found = [*self._names.find(split), *(self._shorthand.find(split) if shorthand else ())]
+        names = longest_first(name for name in found if self.first_rules or not is_plain_word(text, *name[:2]))
         concepts = {at: concept for start, end, concept in names for at in range(start, end)}
         words = []
         for hit in _WORD.finditer(text):

@@ -19,9 +19,10 @@ from ..data._metrics import Floats
 from ..eara._matrix import CODES, FIRST_ENTITY
 from ..encoder._forward import AttentionHook, Encoder, by_length, encode
 from ..encoder._tokens import Pieces, Row, Vocabulary, single_row
-from ..entities._clashes import CLASHES, Facts, clashes
 from ..entities._concepts import ConceptTable
-from ._inputs import Network, Pair
+from ..entities._facts import CLASHES, Facts, clashes
+from ..entities._spelling import one_spelling, wording
+from ._inputs import Network, Pair, Texts
 from ._matching import Sentence, Side, covered, grids, match, read_sentence, sides_of
 
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #989ac7cb
@@ -156,6 +157,13 @@ class BiEncoder(Network):
 
     def rows(self, pair: Pair) -> list[Row]:
         return [single_row(sentence, self.frame, self.max_length) for sentence in pair]
+
+    def repeats(self, texts: Texts, cache: Cache) -> list[bool]:
+        if self.concept_table.first_rules:
+            return super().repeats(texts, cache)
+        known: dict[str, str] = cache.get(dict, "wordings")
+        known.update({text: wording(one_spelling(text)) for text in set().union(*texts) if text not in known})
+        return [known[a] == known[b] for a, b in texts]
 
     def compare(self, a: Side, b: Side, facts: Iterable[tuple[Facts, Facts]]) -> Tensor:
         "The features of some pairs, from their two sides and each pair's facts."

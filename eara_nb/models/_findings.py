@@ -23,7 +23,7 @@ from ..eara._matrix import FIRST_ENTITY, mark_tokens
 from ..encoder._alignment import regularizer
 from ..encoder._forward import collate, encode
 from ..encoder._tokens import Pieces, Row
-from ..entities._clashes import Facts
+from ..entities._facts import Facts
 from ..entities._spans import Span, checked_spans
 from ..entities._tagger import default_tagger
 from ._bi_encoder import BiEncoder

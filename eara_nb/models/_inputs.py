@@ -113,6 +113,10 @@ class Network(nn.Module):
         "Whether `pair` is too long."
         return any(row.cut for row in self.rows(pair))
 
+    def repeats(self, texts: Texts, cache: Cache) -> list[bool]:
+        "Which pairs say one thing twice, and so get the top of the scale. By default the network alone decides."
+        return [False] * len(texts)
+
     def words(self, pairs: Sequence[Pair]) -> set[int]:
         "The token ids that `pairs` bring to the encoder."
         return {word for pair in pairs for row in self.rows(pair) for word in row.ids}

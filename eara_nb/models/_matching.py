@@ -18,8 +18,10 @@ from torch.nn import functional as F
 from ..eara._matrix import CODES, FIRST_ENTITY, OUTSIDE, mark_tokens
 from ..encoder._forward import Encoded, sentence_vectors
 from ..encoder._tokens import Frame, Pieces, Row, make_room, room_in, single_row
-from ..entities._clashes import Facts, facts_of
-from ..entities._concepts import ConceptTable
+from ..entities._concepts import ConceptTable, Word
+from ..entities._facts import Facts, read_facts
+from ..entities._first_facts import first_facts
+from ..entities._spelling import one_spelling
 
 # %% ../../nbs/3_models/01_word_matching.ipynb #5787a3cf
 EMPHASIS = 1.25  # of an entity's words
@@ -37,10 +39,19 @@ class Sentence(NamedTuple):
     facts: Facts
 
 
+def _facts(kept: Pieces, words: Sequence[Word], table: ConceptTable) -> Facts:
+    "The facts in the writer's own words, and not in our paraphrases."
+    if table.first_rules:
+        return first_facts(kept.text[: words[-1].end + 1] if words else "", words)
+    ends = [0, *(end for _, end in kept.offsets)]
+    own = "".join(kept.text[ends[i] : ends[i + 1]] for i, added in enumerate(kept.paraphrases) if not added)
+    return read_facts(one_spelling(own), table)
+
+
 def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max_length: int) -> Sentence:
     "Only the words that fit in `max_length` tokens count."
     (kept,), _ = make_room([pieces], room_in(frame, max_length))
-    words = concept_table(kept.text[: kept.offsets[-1][1]] if kept.ids else "")
+    words = concept_table(kept.text[: kept.offsets[-1][1]] if kept.ids else "", shorthand=True)
     marks = mark_tokens(kept.offsets, ((word.start, word.end, number) for number, word in enumerate(words, 1)))
     types = {mark: kind for mark, kind in zip(marks, kept.types, strict=True) if mark}
     place, words = {mark: number for number, mark in enumerate([0, *types])}, [words[mark - 1] for mark in types]
@@ -52,7 +63,7 @@ def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max
         [word.weight * (EMPHASIS if entity else 1) for word, entity in zip(words, named, strict=True)],
         list(types.values()),
         [word.concept for word in words],
-        facts_of(kept.text[: words[-1].end + 1] if words else "", words),
+        _facts(kept, words, concept_table),
     )
 
 # %% ../../nbs/3_models/01_word_matching.ipynb #4d65a610

@@ -19,8 +19,8 @@ from markupsafe import Markup
 
 from ..data._files import PathLike, atomic_file, bundled
 from ..eara._matrix import FIRST_ENTITY, TYPES, mark_tokens, type_code
-from ..entities._clashes import CLASHES, Facts, clashes
 from ..entities._concepts import DRUG
+from ..entities._facts import CLASHES, Facts, clashes, clashes_of
 from ..entities._spans import Span
 from ._estimator import PairModel
 from ._findings import Findings, Reading, find
@@ -164,6 +164,9 @@ def _values(slot: tuple[str, str], values: set[object]) -> str:
 
 def _clash_details(a: Facts, b: Facts) -> Iterator[tuple[str, str]]:
     "The kind of each clash, and what differs, in words."
+    if ("negation", "any") not in a:  # only older models' facts have that slot
+        yield from ((kind, f"{slot}: {first} against {second}") for kind, slot, first, second in clashes_of(a, b))
+        return
     for slot in sorted(a.keys() & b.keys(), key=lambda slot: (CLASHES.index(slot[0]), slot[1])):
         if not any(clashes({slot: a[slot]}, {slot: b[slot]})):
             continue

@@ -233,6 +233,7 @@ class FitResult:
             assert isinstance(self.labels, Scores)
             (slope, intercept), (low, high) = self.line, self.labels.scale
             scores = np.clip(slope * np.vstack([outputs[..., 0].mean(0), outputs[..., 0]]) + intercept, low, high)
+            scores[:, self.networks[0].repeats(texts, cache or Cache())] = high
             return Prediction(scores[0], None, scores[1:], cut)
         if judge and isinstance(self.labels, Classes):
             probabilities = shares(outputs, members_of(self.labels.classes, prompt.words))

@@ -22,10 +22,10 @@ from ..data._pairs import as_pairs
 from ..eara._retriever import Vectors, find_neighbours
 from ..encoder._forward import AttentionHook, by_length, encode
 from ..encoder._tokens import Pieces, Row, Vocabulary
-from ..entities._clashes import Facts
 from ..entities._concepts import default_concept_table
+from ..entities._facts import Facts
 from ._bi_encoder import BiEncoder
-from ._inputs import Network, Pair, Reader
+from ._inputs import Network, Pair, Reader, Texts
 from ._matching import Side, read_sentence, sides_of, spellings_of
 from ._result import FitResult
 
@@ -93,6 +93,9 @@ class _CachedBiEncoder(Network):
 
     def cuts(self, pair: Pair) -> bool:
         return any(self.encodings.known[id(pieces)].cut for pieces in pair)
+
+    def repeats(self, texts: Texts, cache: Cache) -> list[bool]:
+        return self.encodings.network.repeats(texts, cache)
 
     def forward(
         self, pairs: Sequence[Pair], hook: AttentionHook | None = None, cache: Cache | None = None

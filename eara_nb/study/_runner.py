@@ -132,7 +132,7 @@ def made_from(model: Estimator, pairs: pd.DataFrame, cache: Cache | None = None)
     return {"kind": type(model).__name__, **values}
 
 # %% ../../nbs/8_studies/03_runner.ipynb #be9d4b4c
-METHOD_VERSIONS = {"bi-encoder": 1, "cross-encoder": 1, "prompt": 1, "baseline": 1}
+METHOD_VERSIONS = {"bi-encoder": 2, "cross-encoder": 1, "prompt": 1, "baseline": 1}
 
 
 def _method_of(model: Estimator) -> str:
