@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BUCKETS', 'ACTIVATIONS', 'Watcher', 'Batch', 'collate', 'by_length', 'collate_group', 'Architecture', 'Encoder',
-           'AttentionHook', 'Encoded', 'encode', 'encode_focus', 'padded_states', 'sentence_vectors', 'layer_means',
-           'half_type', 'fast_type', 'sped_up']
+           'AttentionHook', 'Encoded', 'FrozenLayers', 'encode', 'encode_focus', 'padded_states', 'sentence_vectors',
+           'layer_means', 'half_type', 'fast_type', 'sped_up']
 
 # %% ../../nbs/7_engine/02_forward.ipynb #ade84504
 import copy
@@ -364,15 +364,30 @@ class Encoder(nn.Module):
         watch: Watcher | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         "The final states, and each batch's attention logits in the layer whose index is `logits_at`."
+        return self.through(range(len(self.layers)), self.embedded(batches), batches, logits_at, focus_only, watch)
+
+    def embedded(self, batches: Sequence[Batch]) -> Tensor:
         x = self.words(torch.cat([b.ids for b in batches]))
         if self.positions is not None:
             x = x + self.positions(torch.cat([b.positions for b in batches]))
         if self.segments is not None:
             x = x + self.segments(torch.cat([b.segments for b in batches]))
-        x, logits = self.dropout(self.norm(x)), []
-        relatives = self._relatives(max(batch.real.shape[1] for batch in batches))
+        return self.dropout(self.norm(x))
+
+    def through(
+        self,
+        layers: range,
+        x: Tensor,
+        batches: Sequence[Batch],
+        logits_at: int | None = None,
+        focus_only: bool = False,
+        watch: Watcher | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        "As `forward`, for some `layers`, from the states `x` below them."
+        relatives, logits = self._relatives(max(batch.real.shape[1] for batch in batches)), []
         with torch.autocast(self.device.type, self.half_type, enabled=self.half_type is not None):
-            for index, (layer, relative) in enumerate(zip(self.layers, relatives, strict=True)):
+            for index in layers:
+                layer, relative = self.layers[index], relatives[index]
                 if index == logits_at:
                     logits = cast(_Layer, layer).logits(x, batches, relative)
                 x = layer(x, batches, focus_only and index == len(self.layers) - 1, relative)
@@ -409,14 +424,41 @@ def _groups(rows: Sequence[Row], encoder: Encoder) -> Iterator[tuple[list[int], 
         yield group, collate_group([rows[i] for i in group], device)
 
 
+class FrozenLayers:
+    "Each row's states after an encoder's first `count` layers, which must not change. It keeps 256 MB at most."
+
+    def __init__(self, count: int) -> None:
+        self.count, self._known, self._room = count, dict[tuple[int, ...], Tensor](), 2**26
+
+    @torch.no_grad()
+    def states(self, encoder: Encoder, rows: Sequence[Row]) -> Tensor:
+        "`(tokens, width)`, for single sentences that are sorted by length."
+        keys, fresh = [tuple(row.ids) for row in rows], {}
+        if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in self._known}:
+            batches = collate_group(list(new.values()), encoder.device)
+            states = encoder.through(range(self.count), encoder.embedded(batches), batches)[0]
+            fresh = dict(zip(new, torch.split(states, list(map(len, new))), strict=True))
+            self._room -= states.numel()
+            self._known |= fresh if self._room >= 0 else {}
+        return torch.cat([fresh[key] if key in fresh else self._known[key] for key in keys])
+
+
 def encode(
-    encoder: Encoder, rows: Sequence[Row], focus_only: bool = False, hook: AttentionHook | None = None
+    encoder: Encoder,
+    rows: Sequence[Row],
+    focus_only: bool = False,
+    hook: AttentionHook | None = None,
+    frozen: FrozenLayers | None = None,
 ) -> Encoded:
     "Run `encoder` on `rows`, at least one."
     parts, starts, filled = [], [0] * len(rows), 0
     measured = torch.zeros((), device=encoder.device)
     for group, batches in _groups(rows, encoder):
-        states, logits = encoder(batches, hook.layer if hook else None, focus_only)
+        if frozen:
+            below, layers = frozen.states(encoder, [rows[i] for i in group]), range(frozen.count, len(encoder.layers))
+            states, logits = encoder.through(layers, below, batches, hook.layer if hook else None, focus_only)
+        else:
+            states, logits = encoder(batches, hook.layer if hook else None, focus_only)
         parts.append(states)
         if hook:
             measured = measured + torch.cat(list(map(hook.measure, logits, batches))).sum() / len(rows)

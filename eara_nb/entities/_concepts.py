@@ -100,7 +100,7 @@ class ConceptTable:
     def __call__(self, text: str, shorthand: bool = False) -> list[Word]:
         "With `shorthand`, an abbreviation and its long form are one concept."
         split, weights = split_words(text), self.state["weights"]
-        found = [*self._names.find(split), *(self._shorthand.find(split) if shorthand else ())]
+        found = [*(self._shorthand.find(split) if shorthand else ()), *self._names.find(split)]  # the first wins a tie
         names = longest_first(name for name in found if self.first_rules or not is_plain_word(text, *name[:2]))
         concepts = {at: concept for start, end, concept in names for at in range(start, end)}
         words = []

@@ -14,7 +14,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ._concepts import DRUG, ConceptTable, Word
-from ._negation import scopes, status_at
+from ._negation import Scope, scopes, status_at
 from ._spelling import MONTHS, NUMBER, UNITS
 from ._tagger import word_type
 
@@ -150,6 +150,14 @@ _CHOICES = CHOICES | {
         "both": r"bilateral\w*|both(?= (?:\w+ )?(?:\w+s|feet)\b)",
     },
     ("opposite", "face"): {"front": "anterior|ventral|volar", "back": "posterior|dorsal"},
+    ("opposite", "past or present"): {"former": "former|ex(?=-)", "current": "current(?:ly)?"},
+    ("opposite", "response"): {"sensitive": "sensitive|susceptible", "resistant": "resistant"},
+    ("opposite", "size"): {"small": "small|tiny|trace", "large": "large|big|massive"},
+    ("opposite", "extent"): {
+        "partial": "partial(?:ly)?|incomplete",
+        "complete": "complete(?:ly)?(?! blood)|full(?=.thick)",
+    },
+    ("opposite", "sex"): {"male": "male|man|boy|gentleman", "female": "female|woman|girl|lady"},
     ("opposite", "edge"): {"medial": "medial", "lateral": "lateral"},
     ("opposite", "bound"): {"less": "below|less than|under(?= \\d)", "more": "above|(?:more|greater) than"},
     ("opposite", "time of day"): {"morning": "morning", "afternoon": "afternoon", "night": "at night|evening"},
@@ -210,9 +218,8 @@ def _heads(text: str, words: Sequence[Word], start: int, end: int) -> Iterator[W
         yield from [word for word in inside if tail and word.start < tail.start()][-1:]
 
 
-def _statuses(text: str, words: Sequence[Word]) -> Iterator[tuple[str, str]]:
+def _statuses(text: str, words: Sequence[Word], found: Sequence[Scope]) -> Iterator[tuple[str, str]]:
     "The stem of each word, and whether it is stated, denied, possible or conditional."
-    found = scopes(text)
     heads = {head for scope in found for head in _heads(text, words, scope.start, scope.end)}
     for word in words:
         if (status := status_at(found, word.start, word.end)) == "stated" or word in heads:
@@ -260,9 +267,10 @@ def read_facts(text: str, table: ConceptTable) -> Facts:
     found = [*_amount_facts(text, owners), *_choice_facts(text, owners)]
     for word in filter(is_drug, words):
         found += [("drug", f"drug {role}".strip(), name_of(word)) for role in [*_roles(text, word.start), ""]]
-    statuses = list(_statuses(text, words))
+    statuses = list(_statuses(text, words, reach := scopes(text)))
     found += [("denied word", stem, status) for stem, status in statuses]
-    denies = any(scope.status == "denied" for scope in scopes(text))
+    denies, supposes = (any(scope.status == status for scope in reach) for status in ("denied", "conditional"))
+    found += [("negation", "condition", "made" if supposes else "none")]
     found += [("negation", "denial", "made" if denies else "none")] * (
         denies or all(s != "denied" for _, s in statuses)
     )

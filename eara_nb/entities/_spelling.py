@@ -76,7 +76,7 @@ _ROWS = [
 UNITS = {symbol: (dimension, Fraction(size)) for dimension, symbol, size, _ in _ROWS}
 _NAME = "|".join(f"({symbol}|{names})s?" for _, symbol, _, names in _ROWS[::-1])  # backwards, for "mm Hg" before "mm"
 _UNIT = re.compile(rf"(?i)(?:{_NAME})(?![\w&']|/[cosptw]\b)(?!-[a-z]{{4}}(?<!-long))")
-NUMBER = r"\d{1,12}(?:\.\d{1,9})?"
+NUMBER = r"\d{1,18}(?:\.\d{1,9})?"
 
 # %% ../../nbs/6_words/12_spelling.ipynb #9761665b
 def _symbols(hit: re.Match[str]) -> str:
@@ -182,7 +182,7 @@ _NUMBERS: _Rewrites = {
     r"(?i)\ban?(?= (?:hour|day|week|month|year) (?:ago|later))": "1",
     r"(?i)\b(?:a|1) fortnight": "14 days",
     _IN_WORDS: _in_digits,
-    rf"(?i)(?<!\d )(?<!at )(?<!per )\b({'|'.join(_ORDINALS)})\b": lambda hit: (
+    rf"(?ai)(?<!\d )(?<!at )(?<!per )\b({'|'.join(_ORDINALS)})\b": lambda hit: (
         f"{_ORDINALS.index(hit[0].lower()) + 1}th"
     ),
     rf"(?i)(?<![\d/.])(?:(\d{{1,3}})(?: and an?| and)?[ -])?(\d)(?:⁄([1-9])|/([2348]){_PORTION})(?: of an?\b)?": (

@@ -29,7 +29,7 @@ from ..entities._tagger import default_tagger
 from ._bi_encoder import BiEncoder
 from ._estimator import PairModel, result_of
 from ._inputs import Network, Pair, texts_of
-from ._matching import grids, read_sentence, sides_of
+from ._matching import Side, grids, read_sentence, sides_of
 from ._result import Classes, FitResult, Scores
 from ..paraphrase._terms import Insertion
 
@@ -80,7 +80,8 @@ def _by_matching(network: BiEncoder, pair: Pair) -> tuple[list[list[_Word]], dic
     "Both sentences' words, the measures, and the facts that the clash rules compare."
     read = [read_sentence(pieces, network.concept_table, network.frame, network.max_length) for pieces in pair]
     encoded = encode(network.encoder, [sentence.row for sentence in read])
-    a, b = (sides_of(encoded, [sentence], [start]) for sentence, start in zip(read, encoded.starts, strict=True))
+    both = sides_of(encoded, read, encoded.starts)  # together, so that a concept has one number in both
+    a, b = (Side(*(field[i : i + 1] for field in both)) for i in (0, 1))
     words = []
     for i, (kept, own, other) in enumerate(zip(_trace(network, pair), (a, b), (b, a), strict=True)):
         owners = [read[i].owners[kept.get(piece, 0)] for piece in range(len(pair[i].ids))]

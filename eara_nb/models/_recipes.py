@@ -225,11 +225,21 @@ def _bi_encoder_loss(
     return loss
 
 # %% ../../nbs/3_models/04_recipes.ipynb #4afc6270
+def _frozen(job: Job[SimilaritySettings]) -> tuple[str, int] | None:
+    "The layers that give the same states at every step, so that a CPU need compute them only once."
+    settings, shape = job.settings, job.backbone.shape
+    count = shape.layers
+    if settings.tunes:
+        count = min(count - (settings.tuned_layers or count), job.hook.layer if job.hook else count)
+    steady = settings.dropout == 0 and not shape.config and job.device.type == "cpu"
+    return (job.backbone.revision, count) if steady and count > 0 else None
+
+
 def train_bi_encoder(job: Job[SimilaritySettings], examples: Examples, parts: Parts) -> Trained:
     "Tune a bi-encoder in `parts`, unless the settings give it no steps, and fit its head."
     network, count, history = pretrained_network(job), len(examples.retrieved), []
     held, labels = list(range(count, len(examples.texts))), examples.labels[:count]
-    mean, spread = float(labels.mean()), float(labels.std())
+    mean, spread, network.frozen = float(labels.mean()), float(labels.std()), _frozen(job)
     gold, pairs = (labels - mean) / spread, job.read(network, examples.texts[:count])
     untouched = features_of(network, pairs, job.cache)
     features = untouched.copy()
