@@ -226,7 +226,8 @@ def _statuses(text: str, words: Sequence[Word], found: Sequence[Scope]) -> Itera
             prefix = _PREFIX.match(word.key) if not is_drug(word) else None
             if prefix:
                 status = {"stated": "denied", "denied": "stated"}.get(status, status)
-            yield word.key[prefix.end() :] if prefix else name_of(word), status
+            name = word.key if " and " in word.concept else name_of(word)  # a list has "nausea and vomiting" as one
+            yield word.key[prefix.end() :] if prefix else name, status
 
 # %% ../../nbs/6_words/13_facts.ipynb #015a9ec2
 _OF_A_DRUG = {"frequency": "frequency", "time": "duration", "number": "amount"}

@@ -251,6 +251,7 @@ def one_spelling(text: str, other: str = "") -> str:
     "`text` in plain lower-case words and digits. `other`, a text in that spelling, settles what is ambiguous."
     hints = stems(other)
     text = unicodedata.normalize("NFKC", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text).replace("º", "°"))
+    text = re.sub(r"\[ ?\]|☐", "(-)", re.sub(r"\[[xX✓]\]|[☑☒]", "(+)", text))  # the boxes of a form
     text = in_words(" ".join(text.translate({0x2019: "'", 0x2013: "-", 0x2212: "-"}).split()))
     text = re.sub(r"\b(\d{4})-(\d\d)-(\d\d)\b", r"\2/\3/\1", text)
     text = _rewritten(_rewritten(re.sub(_DATE, partial(_date, hints), text), _WITH_CASE), _NUMBERS)
