@@ -15,11 +15,13 @@ FAMILY_OF = {
     **dict.fromkeys([SENTENCE_MODEL, *_similarity.BACKBONES.values()], "bert"),
     **dict.fromkeys([_prompt.MASKED_MODEL, *_prompt.BACKBONES.values()], "roberta"),
     **dict.fromkeys([_inference.INFERENCE_MODEL, _inference.SMALL_INFERENCE_MODEL], "deberta-v2"),
+    _inference.MEDIUM_INFERENCE_MODEL: "deberta-v2",
     "sentence-transformers/all-mpnet-base-v2": "mpnet",
 }
 CLASSES_OF = {
     _prompt.BACKBONES["classes"]: ["contradiction", "entailment", "neutral"],
     _inference.INFERENCE_MODEL: ["entailment", "neutral", "contradiction"],
+    _inference.MEDIUM_INFERENCE_MODEL: ["entailment", "neutral", "contradiction"],
     _inference.SMALL_INFERENCE_MODEL: ["contradiction", "entailment", "neutral"],
     _prompt.BACKBONES["scores"]: ["LABEL_0"],
 }

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.entities._clashes import clashes, facts_of
 from eara_nb.entities._concepts import default_concept_table
+from eara_nb.entities._facts import clashes
+from eara_nb.entities._first_facts import first_facts
 from eara_nb.models._held_out import error_bands, intervals
 from eara_nb.paraphrase._glossary import default_glossary
 from eara_nb.paraphrase._terms import bridges, checked_insertions
@@ -24,7 +25,7 @@ texts = st.one_of(st.lists(st.sampled_from(bits.split()), max_size=12).map(" ".j
 @seeded
 @given(texts, texts)
 def test_clashes_are_symmetric_and_no_text_clashes_with_itself(first, second):
-    a, b = (facts_of(text, default_concept_table()(text)) for text in (first, second))
+    a, b = (first_facts(text, default_concept_table()(text)) for text in (first, second))
     assert clashes(a, b) == clashes(b, a) and not any(clashes(a, a))
 
 

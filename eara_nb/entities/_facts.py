@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 from typing import NamedTuple
 
 from ._concepts import DRUG, ConceptTable, Word
@@ -66,7 +67,8 @@ _AMOUNT = re.compile(
     rf"\b(?P<times>{NUMBER}) times an? (?P<per>{_TIME})|\bevery (?P<every>{NUMBER}) (?P<span>minute|{_TIME})s"
     rf"|\b(?P<ly>daily|(?:{_TIME})ly)\b|\b(?P<month>{'|'.join(MONTHS)})\b(?:(?<!may)|(?<=in may)|(?= \d))"
     r"|\b(?P<code>[a-z]{1,3}\d\w*|\d[a-c]\b)"
-    rf"|(?<![\w.])(?P<number>(?:(?<![^ (])-)?{NUMBER}(?:[/:-]{NUMBER}){{0,3}}\+?)(?:st|nd|rd|th)?(?: (?P<unit>{_UNIT}(?:/{_UNIT})*))?"
+    rf"|(?<![\w.])(?P<number>(?:(?<![^ (])-)?{NUMBER}(?:[/:-]{NUMBER}){{0,3}}\+?)(?:st|nd|rd|th)?"
+    rf"(?: (?P<unit>{_UNIT}(?:/{_UNIT})*))?"
 )
 
 
@@ -143,6 +145,7 @@ FAMILY = re.compile(
 )
 
 # %% ../../nbs/6_words/13_facts.ipynb #2b790e91
+_DAYS = "monday tuesday wednesday thursday friday saturday sunday"
 _CHOICES = CHOICES | {
     ("side", "side"): {
         "left": r"(?<!\bhe )(?<!she )(?<!has )(?<!have )(?<!was )(?<!were )left(?! (?:the|a|an|in place|against)\b)",
@@ -161,10 +164,10 @@ _CHOICES = CHOICES | {
     ("opposite", "edge"): {"medial": "medial", "lateral": "lateral"},
     ("opposite", "bound"): {"less": "below|less than|under(?= \\d)", "more": "above|(?:more|greater) than"},
     ("opposite", "time of day"): {"morning": "morning", "afternoon": "afternoon", "night": "at night|evening"},
-    ("opposite", "day"): {day: day for day in "monday tuesday wednesday thursday friday saturday sunday".split()},
+    ("opposite", "day"): {day: day for day in _DAYS.split()},
     ("opposite", "when"): {day: day for day in ("yesterday", "today", "tomorrow")},
 }
-_CHOSEN = [(*slot, value) for slot, values in _CHOICES.items() for value in values]
+_CHOSEN = [(kind, slot, value) for (kind, slot), values in _CHOICES.items() for value in values]
 _WAYS = [words for values in _CHOICES.values() for words in values.values()]
 _CHOICE = re.compile(r"\b(?:" + "|".join(f"({words})" for words in _WAYS) + r")\b")
 
@@ -211,7 +214,7 @@ _TAIL = re.compile(r"\b(?:in|on|at|of|to|for|with|from|by|since|after|during|ove
 def _heads(text: str, words: Sequence[Word], start: int, end: int) -> Iterator[Word]:
     "The last weighty word of each item between `start` and `end`, before any preposition or verb."
     items = [*_ITEM.finditer(text[start:end]), None]
-    for item, following in zip(items, items[1:], strict=False):
+    for item, following in pairwise(items):
         low, high = start + (item.end() if item else 0), start + following.start() if following else end
         inside = [word for word in words if low <= word.start < high]
         tail = _TAIL.search(text, inside[0].end, high) if inside else None

@@ -56,8 +56,8 @@ def _written_out(text: str, other: set[str]) -> str:
     return "".join([*parts, text[done:]])
 
 # %% ../../nbs/6_words/12_spelling.ipynb #b0c9b01c
-_UNITS = """mass: kg 1e6 kilo(?:gram)?s?, g 1e3 gm|gram(?:me)?, mg 1 milligram, mcg 1e-3 [uμ]g|microgram, ng 1e-6 nanogram
-    mass: lb 453592 pound
+_UNITS = """mass: kg 1e6 kilo(?:gram)?s?, g 1e3 gm|gram(?:me)?, mg 1 milligram, mcg 1e-3 [uμ]g|microgram
+    mass: ng 1e-6 nanogram, lb 453592 pound
     volume: liters 1e3 l|lit(?:er|re), dl 100 decilit(?:er|re), ml 1 cc|millilit(?:er|re), μl 1e-3 ul|microlit(?:er|re)
     volume: teaspoons 5 tsp|teaspoon(?:ful)?, tablespoons 15 tbsp|tablespoon(?:ful)?, oz 30 ounce
     length: meters 1e3 m|met(?:er|re), cm 10 centimet(?:er|re), mm 1 millimet(?:er|re), inches 25.4 inch, feet 304.8 ft
@@ -79,12 +79,13 @@ _UNIT = re.compile(rf"(?i)(?:{_NAME})(?![\w&']|/[cosptw]\b)(?!-[a-z]{{4}}(?<!-lo
 NUMBER = r"\d{1,18}(?:\.\d{1,9})?"
 
 # %% ../../nbs/6_words/12_spelling.ipynb #9761665b
+_GAPS = {" ": re.compile("[ -]?"), "/": re.compile(" ?/ ?| per ")}  # before the first unit, and before later ones
+
+
 def _symbols(hit: re.Match[str]) -> str:
     "A number and the units after it, such as mg per kg, by their symbols."
     rest, done, mark = hit[2], hit[1], " "
-    while unit := _UNIT.match(
-        rest, len(gap[0]) if (gap := re.match(r" ?/ ?| per " if mark == "/" else "[ -]?", rest)) else len(rest)
-    ):
+    while (gap := _GAPS[mark].match(rest)) and (unit := _UNIT.match(rest, gap.end())):
         symbol = _ROWS[-(unit.lastindex or 0)][1]
         done += {"/days": " daily", "/weeks": " weekly"}.get(mark + symbol, mark + symbol)
         rest, mark = rest[unit.end() :], "/"
@@ -117,11 +118,12 @@ def _in_digits(hit: re.Match[str]) -> str:
         elif word in _SCALES:
             total, part = total + part * _SCALES[word], Fraction(0)
         else:
-            part += Fraction(NUMBER_WORDS.get(word, word))
+            part += Fraction(str(NUMBER_WORDS.get(word, word)))
     return _decimal(total + part + Fraction("0." + "".join(str(NUMBER_WORDS[word]) for word in decimals.split())))
 
 # %% ../../nbs/6_words/12_spelling.ipynb #4f2fbaad
-MONTHS = "january february march april may june july august september october november december".split()
+_MONTH_NAMES = "january february march april may june july august september october november december"
+MONTHS = _MONTH_NAMES.split()  # in English, whatever the locale
 _MONTH = "|".join([*MONTHS, *(month[:3] for month in MONTHS), "sept"])
 
 
@@ -139,7 +141,7 @@ def _date(other: set[str], hit: re.Match[str]) -> str:
 
 # %% ../../nbs/6_words/12_spelling.ipynb #9ba21230
 _Rewrites = Mapping[str, str | Callable[[re.Match[str]], str]]
-_ROMAN = "I II III IV V VI VII VIII IX X XI XII".split()
+_ROMAN = ["I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX", "X", "XI", "XII"]
 _NUMERAL = r"(?:XI{0,2}|IX|IV|VI{0,3}|I{1,3})(?=[A-Ca-c]?\d?\b)"
 _SIGNS = {"≥": "at least", ">=": "at least", "≤": "at most", "<=": "at most", "->": "to", "→": "to", "<": "below"}
 _SIGNS |= {">": "above", "↑": "increased", "↓": "decreased", "~": "about", "@": "at", " & ": "and", " + ": "and"}
@@ -156,7 +158,8 @@ _WITH_CASE: _Rewrites = {
     r"(?:^(\d\d) ?|\b(\d{1,3}) ?(?i:y/?o) ?)([MF])\b": lambda hit: (
         f"{hit[1] or hit[2]}-year-old {'fe' * (hit[3] == 'F')}male"
     ),
-    r"(?i)\b(\d{1,3})[ -]?(?:y/?o|(?:yr|year)s?[ -]old|years of age)\b|\baged? (\d{1,3})\b(?! ?[a-z]*s\b)(?: years)?": r"aged \1\2",
+    r"(?i)\b(\d{1,3})[ -]?(?:y/?o|(?:yr|year)s?[ -]old|years of age)\b"
+    r"|\baged? (\d{1,3})\b(?! ?[a-z]*s\b)(?: years)?": r"aged \1\2",
     r"(?<![\w/&-])(?<!\d )(?:\(([LR])\)|([LR])(?= [A-Za-z]|\.?$|-sided))": lambda hit: (
         "left" if "L" in hit[0] else "right"
     ),
@@ -173,7 +176,8 @@ _WITH_CASE: _Rewrites = {
 _PORTION = (
     r"(?= ?(?:of )?(?:an? )?(?:tab|pill|cap|tsp|teasp|tbsp|tablesp|pack|ppd|cup|inch|mg|g\b|ml|l\b|lit|h\b|h[or]|dose))"
 )
-_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
+_ORDINALS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth"]
+_PERIODS = {"7": "days", "52": "weeks", "12": "months"}  # in British notes, 3/7 is three days
 _NUMBERS: _Rewrites = {
     r"(?i)\b(?:one[ -])?half\b(?![ -]life)(?: of)?(?: an?\b)?": "1⁄2",
     r"(?i)\b(?:a|one)[ -]quarter(?: of)?(?: an?\b)?": "1⁄4",
@@ -185,12 +189,11 @@ _NUMBERS: _Rewrites = {
     rf"(?ai)(?<!\d )(?<!at )(?<!per )\b({'|'.join(_ORDINALS)})\b": lambda hit: (
         f"{_ORDINALS.index(hit[0].lower()) + 1}th"
     ),
-    rf"(?i)(?<![\d/.])(?:(\d{{1,3}})(?: and an?| and)?[ -])?(\d)(?:⁄([1-9])|/([2348]){_PORTION})(?: of an?\b)?": (
+    rf"(?i)(?<![\d/.])(?:(\d{{1,3}})(?: and an?| and)?[ -])?"
+    rf"(\d)(?:⁄([1-9])|/([2348]){_PORTION})(?: of an?\b)?": (
         lambda hit: _decimal(int(hit[1] or 0) + Fraction(int(hit[2]), int(hit[3] or hit[4])))
     ),
-    r"(?i)(?<![\d/])(\d\d?)/(52|7|12)(?![\d/])": lambda hit: (
-        f"{hit[1]} {dict(zip(['52', '7', '12'], ['weeks', 'days', 'months'], strict=True))[hit[2]]}"
-    ),
+    r"(?i)(?<![\d/])(\d\d?)/(52|7|12)(?![\d/])": lambda hit: f"{hit[1]} {_PERIODS[hit[2]]}",
     r"(?i)(?<=\d) (?:out of|over(?= \d\d\d?\b(?! ?(?:h|min|day|week|month|year)))) (?=\d)": "/",
     r"(?i)\bq ?(\d\d?(?:-\d\d?)?) ?(?=h|min|d\b|day|w|mo)": r"every \1 ",
     r"(?i)\bevery other (?=week|month)": "every 2 ",

@@ -11,8 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from inspect import getfile
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -139,6 +138,11 @@ def aligned(a: str, b: str) -> str:
     return _edited(b, edits)
 
 # %% ../../nbs/3_models/11_compare.ipynb #ae3a01ae
+def _shared(a: Sequence[str], b: Sequence[str]) -> int:
+    "The length of their common beginning."
+    return sum(takewhile(bool, map(str.__eq__, a, b)))
+
+
 def _akin(word: str, others: Iterable[str]) -> bool:
     "Whether one of `others` looks like a form of `word`, as *abdominal* does of *abdomen*."
     for other in others:
@@ -149,7 +153,7 @@ def _akin(word: str, others: Iterable[str]) -> bool:
             ),
             key=len,
         )
-        if len(commonprefix([short, long])) >= max(0.7 * len(short), min(len(long), 4)):
+        if _shared(short, long) >= max(0.7 * len(short), min(len(long), 4)):
             return True
     return False
 
@@ -265,9 +269,7 @@ def _other_words(a: str, b: str) -> Clash:
     first, second = (re.findall(r"[\w+]+", wording(text)) for text in (a, b))
     mine, theirs = ([word for word in x if word not in y] for x, y in [(first, second), (second, first)])
     if not mine and not theirs:
-        return Clash(
-            "order", "order", *(" ".join(words[len(commonprefix([first, second])) :][:5]) for words in (first, second))
-        )
+        return Clash("order", "order", *(" ".join(words[_shared(first, second) :][:5]) for words in (first, second)))
     return Clash("words", "words", " ".join(mine[:6]), " ".join(theirs[:6]))
 
 
@@ -326,10 +328,8 @@ class Comparer:
     @cached_property
     def fingerprint(self) -> str:
         "A hash that changes when the answers may."
-        files = [
-            *map(getfile, (by_rules, read_facts, one_spelling, scopes)),
-            *map(bundled, ("words/shorthand.tsv", "words/synonyms.tsv")),
-        ]
+        rules: list[Any] = [by_rules, read_facts, one_spelling, scopes]
+        files = [*(Path(getfile(rule)) for rule in rules), *map(bundled, ("words/shorthand.tsv", "words/synonyms.tsv"))]
         lists = default_concept_table().state["sha256"], default_glossary().resources
         return value_hash([self._checkpoint.revision, *lists, *map(file_hash, files)])
 
@@ -357,8 +357,8 @@ def check_lengths(pairs: pd.DataFrame) -> None:
     for position, pair in enumerate(texts_of(pairs)):
         if max(map(len, pair)) > MAX_CHARACTERS:
             raise InputError(
-                f"{where(pairs, position)}: a text has over {MAX_CHARACTERS:,} characters, and compare reads sentences. "
-                "For whole notes, use track_changes or eara changes."
+                f"{where(pairs, position)}: a text has over {MAX_CHARACTERS:,} characters. "
+                "This compares sentences. For whole notes, use track_changes or eara changes."
             )
 
 
