@@ -3,7 +3,9 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 # Two workers with one thread each: with fewer, state leaks from one notebook to the next.
-NOTEBOOKS := OMP_NUM_THREADS=1 PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
+# glibc is told to keep freed memory, which spares a tenth of a training step.
+NOTEBOOKS := OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824 \
+	PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 BENCHMARKS := $(wildcard nbs/8_studies/*_benchmark.ipynb)
 BENCHMARK_RESULTS := $(wildcard nbs/4_results/*_speed.ipynb nbs/4_results/*_scale.ipynb)

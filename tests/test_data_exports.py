@@ -248,6 +248,12 @@ def test_a_merged_header_is_asked_about(saved):
         ("JS score,AB score,score_sd", 1.5),
         ("rater1_score,rater2_score,rater1_id", 1.5),
         ("scorer,rater_id,ratings", 9),
+        ("rater1,rater2,rater1_minutes", 1.5),
+        ("rater_alice,rater_bob,rater_batch", 1.5),
+        ("rater1_clarity,rater2_clarity,ward", 1.5),
+        ("rater1,rater2,rater_speed", "ask"),
+        ("rater_AB,rater_JS,rater_JS_certainty", "ask"),
+        ("score1,score2,scored", "ask"),
         ("index,id,entailment", 9),
         ("entailment,neutral,contradiction", None),
         ("score_bert,score_tfidf,raters", None),
@@ -296,6 +302,31 @@ def test_label_studio_ratings_are_averaged(saved, ratings, control):
     texts = {"text_1": "Rash.", "text_2": "Hives."}
     tasks = [{"data": texts, "annotations": [*map(annotation, row), annotation(9, True)]} for row in ratings]
     assert read_pairs(saved(tasks, "a.json"))["label"].tolist() == pytest.approx([sum(r) / len(r) for r in ratings])
+
+
+def test_a_label_that_was_imported_is_not_taken_for_the_answer(saved):
+    def task(control, *ratings):
+        results = [{"result": [{"from_name": control, "value": {"rating": rating}}]} for rating in ratings]
+        return {"data": {"s1": "Rash.", "s2": "Hives.", "label": 1}, "annotations": results}
+
+    for control in ("label", "rating", "how_alike"):
+        assert read_pairs(saved([task(control, 5)], "a.json"))["label"].tolist() == [5]
+    with pytest.raises(InputError, match="record 2: the label is empty"):
+        read_pairs(saved([task("label", 5), task("label")], "a.json"))
+    with pytest.warns(UserWarning, match="taken from label. If the answers are in another"):
+        read_pairs(saved("annotation_id,s1,s2,label,how_alike\n1,Rash.,Hives.,1,5\n", "imported.csv"))
+
+
+@quick
+@given(st.lists(st.sampled_from(["same", "not same", "4"]), min_size=1, max_size=3), st.sampled_from(["label", "cats"]))
+def test_doccano_gives_its_one_label(saved, labels, field):
+    record = {"id": 1, "text": "Rash.", "text2": "Hives.", field: labels, "Comments": []}
+    file = saved(json.dumps(record) + "\n", "a.jsonl")
+    if len(labels) == 1:
+        assert read_pairs(file)[NAMES].values.tolist() == [["Rash.", "Hives.", 4 if "4" in labels else labels[0]]]
+    for several in [file] * (len(labels) > 1) + [saved("text,text2,label\nRash.,Hives.,same#other\n")]:
+        with pytest.raises(InputError, match="the label is a list"):
+            read_pairs(several)
 
 
 def test_labels_that_are_missing_or_disputed_are_refused(saved):

@@ -8,6 +8,7 @@ __all__ = ['unwrapped', 'label_studio_label', 'is_task', 'task_record', 'filled_
 # %% ../../nbs/5_data/14_labelling.ipynb #6dc8bc9e
 import json
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
@@ -41,11 +42,15 @@ def unwrapped(label: Any) -> Any:
 _BOOKKEEPING = {"annotation_id", "annotator", "id", "lead_time", "created_at", "updated_at", "agreement"}
 
 
-def label_studio_label(table: pd.DataFrame, source: object) -> list[str]:
-    "The label's column, if `table` is a Label Studio export without its sentences, and has one column of its own."
-    own = [name for name in table.columns if name not in _BOOKKEEPING]
-    if "annotation_id" not in table.columns or len(own) != 1:
-        return []
+def label_studio_label(table: pd.DataFrame, source: object, named: Sequence[str] = ()) -> list[str]:
+    "The label's column: the one `named` like a label, or the only one that a Label Studio export has of its own."
+    own = [name for name in table.columns if name not in _BOOKKEEPING and not name.startswith("imported_")]
+    if "annotation_id" not in table.columns:
+        return list(named)
+    if named and len(own) > 1 and table.index.name:  # what was imported with the tasks looks like an answer
+        notice(f"{source}: the label is taken from {named[0]}. If the answers are in another, give it in `columns`.")
+    if named or len(own) != 1:
+        return list(named)
     notice(f"{source}: the label is taken from Label Studio's one other column. For another, choose it with `columns`.")
     return own
 
@@ -71,9 +76,9 @@ def task_record(value: Any, place: str) -> Any:
         raise InputError(f"{place}: the annotations are not as Label Studio writes them. Export it again.") from None
     ids = " ".join(str(done["id"]) for done in value["annotations"] if "id" in done)
     record = {"id": value.get("id"), "annotation_id": ids, **value["data"]}
+    for name in sorted({"label", *answers} & set(value["data"])):  # as when the tasks came with a model's label
+        record[f"imported_{name}"] = record.pop(name)
     for name, given in answers.items():
-        if name in record:  # as when the tasks were imported with a model's label
-            record[name + "_"] = record[name]
         if all(isinstance(answer, int | float) for answer in given):
             record[name] = fmean(given)
         else:

@@ -62,7 +62,7 @@ def _label_fault(text: str) -> str | None:
         return "is empty, missing or not finite. Fill it in, or remove the row"
     if not any(map(str.isalpha, text)) and not NUMBER.fullmatch(text):
         return "is neither a plain number nor a word. Write numbers like 3.5, with no unit or thousands separator"
-    if text.startswith(("[", "{", "(")):
+    if text.startswith(("[", "{", "(")) or re.search(r"[^\W\d]#[^\W\d]", text):  # doccano's CSV joins labels by #
         return "is a list, not one number or word"
     return None
 
@@ -138,6 +138,7 @@ def _read_gold(path: PathLike, count: int) -> list[float] | list[str]:
 _SENTENCE_NAMES = [
     *((stem + "1", stem + "2") for stem in ("sentence", "sent", "text", "question", "s", "q", "term")),
     *((stem + "a", stem + "b") for stem in ("sentence", "sent", "text")),
+    ("text", "text2"),  # doccano needs a field called text
     ("premise", "hypothesis"),
     ("evidence", "claim"),
     ("question", "sentence"),  # GLUE's QNLI
@@ -162,6 +163,7 @@ _ROLE = r"(rater|annotator|judge|expert|reviewer|coder|grader|scorer|score|ratin
 _NOT_A_RATER = re.compile(
     r"ids?|n|no|num|number|count|mean|avg|average|median|sd|std|stdev|se|var|variance|min|max|range|sum|total|diff|name"
     r"|time|date|seconds|age|years|experience|agreement|kappa|confidence|comments?|notes?|weight|code|type|role"
+    r"|conf|minutes|order|batch|round|level|group|site"
 )
 
 
@@ -169,13 +171,9 @@ def _rater_pattern(name: str) -> str | None:
     "A rater's column name with `#` for the rater; `?` for a name that may be one; None for any other."
     words = name_words(name)
     if len(words) == 1 and (glued := re.fullmatch(rf"(?i){_ROLE}([a-qt-z]|[a-z]{{2,3}})", words[0])):
-        return (
-            None
-            if re.fullmatch(r"(?i)rs|id|no|num", glued[2])
-            else f"{glued[1].lower()} #"
-            if len(glued[2]) == 1
-            else "?"
-        )
+        if re.fullmatch(r"(?i)rs|id|no|num", glued[2]):
+            return None
+        return f"{glued[1].lower()} #" if len(glued[2]) == 1 and not words[0].endswith("ed") else "?"
     roles = [word.lower() for word in words if re.fullmatch(_ROLE, word.lower())]
     tags = [word for word in words if word.lower() not in roles]
     if not roles or not tags:
@@ -198,7 +196,10 @@ def _rater_columns(table: pd.DataFrame, source: object) -> list[str]:
     raters = [name for name, pattern in patterns.items() if pattern in numeric]
     if len(raters) < 2 or numeric == {"?"}:
         return []
-    if len(numeric) > 1:
+    tags = [word for name in raters for word in name_words(name) if not re.match(_ROLE, word.lower())]
+    are_codes = any(tag.isdecimal() or (tag.isupper() and len(tag) < 4) for tag in tags)
+    are_words = any(len(tag) > 3 and tag.islower() and tags.count(tag) < len(raters) for tag in tags)
+    if len(numeric) > 1 or (are_codes and are_words):  # beside rater1 and rater2, rater_speed is hardly a third
         raise InputError(f"{source}: which of {describe_columns(raters)} are the raters' scores? {_CHOOSE}")
     return raters
 
@@ -207,7 +208,7 @@ _LABEL_NAMES = [  # the first of these that fits any column is the one that coun
     re.compile("label"),
     re.compile("labels|score|gold(label|score)?|similarity(score)?"),
     re.compile("(mean|average)(score|rating)|rating|relatedness(score)?|isduplicate"),
-    re.compile("scores|ratings|entailment(label|judge?ment)?"),
+    re.compile("scores|ratings|cats|entailment(label|judge?ment)?"),
 ]
 
 
@@ -221,7 +222,7 @@ def _label_columns(table: pd.DataFrame, source: object) -> list[str]:
                 "Rename the right one to label, or choose it with `columns`."
             )
         if found and (usual is not _LABEL_NAMES[-1] or not _rater_columns(table, source)):
-            return found
+            return label_studio_label(table, source, found)
     if raters := _rater_columns(table, source):
         notice(f"{source}: the label is the mean of {describe_columns(raters)}. For another, choose it with `columns`.")
     return raters or label_studio_label(table, source)
