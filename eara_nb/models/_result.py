@@ -331,7 +331,7 @@ _LIMITS = """\
 - **It is not a medical device.** It is for research, and must not decide anyone's care.
 - It can miss a negation, a dose, a side or a date. Have a person read what matters.
 - It knows English text like its training pairs. Elsewhere its scores and intervals may be far off.
-- It holds no sentence of its data, but was learned from them. Guard it as you do the data.
+- It holds no sentence of its data, but its weights can show which words occurred. Guard it as you do the data.
 - The backbone's licence applies to these weights."""
 _SOURCES = ("data", "backbone", "head", "companion", "corpus", "retriever", "tagger", "glossary", "wordbook")
 
