@@ -6,7 +6,7 @@ __version__ = "0.1.0"
 # %% auto #0
 __all__ = ['InputError', 'read_pairs', 'read_corpus', 'File', 'load_dataset', 'Tagger', 'tag', 'build_index', 'Glossary',
            'add_paraphrases', 'SimilarityModel', 'PromptModel', 'load_model', 'cross_validate', 'few_shot', 'match',
-           'verify', 'track_changes', 'change_totals', 'RecordPage']
+           'verify', 'compare', 'track_changes', 'change_totals', 'RecordPage']
 
 # %% ../nbs/9_tools/08_api.ipynb #f1cff9aa
 from importlib import import_module
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from eara_nb.data._pairs import read_pairs
     from eara_nb.data._text import File
     from eara_nb.entities._tagger import Tagger, tag
+    from eara_nb.models._compare import compare
     from eara_nb.models._prompt import PromptModel
     from eara_nb.models._record import change_totals, track_changes
     from eara_nb.models._similarity import SimilarityModel
@@ -49,6 +50,7 @@ _all_ = [
     "few_shot",
     "match",
     "verify",
+    "compare",
     "track_changes",
     "change_totals",
     "RecordPage",
@@ -72,6 +74,7 @@ _HOMES = {
     "few_shot": "study._cross_validation",
     "match": "tools._match",
     "verify": "models._verification",
+    "compare": "models._compare",
     "track_changes": "models._record",
     "change_totals": "models._record",
     "RecordPage": "tools._record_page",

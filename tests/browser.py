@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -21,7 +22,7 @@ def inspected(folder, script, pages, widths=None):
     (folder / "all.html").write_text(f'<meta charset="utf-8">{script}{"".join(frames)}', encoding="utf-8")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={folder / 'profile'}"]
-    flags += ["--no-sandbox"]  # root and Ubuntu 24.04 cannot have one, and these pages are our own
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [chromium, *flags, "--dump-dom", (folder / "all.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=180).stdout
     return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))

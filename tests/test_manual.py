@@ -78,6 +78,7 @@ FURNITURE = {
     "claims.txt": lambda path, toys: path.write_text("\n".join(TEST["sentence1"]), encoding="utf-8"),
     "graded.xlsx": workbook,
     "notes.csv": table(NOTES),
+    "record.csv": lambda path, toys: shutil.copy(bundled("sample/record.csv"), path),
     "summaries.csv": table(pd.DataFrame({"patient": ["p0", "p1"], "summary": "No fever. Eats well."})),
     "notes/": texts,
     "NOTEEVENTS.csv.gz": table(pd.DataFrame({"SUBJECT_ID": 7, "CATEGORY": "Discharge summary", "TEXT": NOTES["text"]})),

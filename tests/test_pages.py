@@ -1,16 +1,13 @@
 "Explanations and reports: true to the model, and harmless in a browser."
 
 import html
-import json
-import os
 import re
-import shutil
-import subprocess
 import warnings
 from functools import partial
 
 import numpy as np
 import pytest
+from browser import inspected
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -187,9 +184,6 @@ INSPECT = """<script>onload = () => {
 @pytest.fixture(scope="module")
 def browser(models, tmp_path_factory):
     "What Chromium saw of each page, by name."
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("needs chromium on PATH")
     folder, pages = tmp_path_factory.mktemp("browser"), {}
     for kind, model in models.items():
         pages[f"explain {kind}"] = model.explain(HOSTILE, "Afebrile. " + "W" * 80).to_html()
@@ -204,16 +198,7 @@ def browser(models, tmp_path_factory):
     pages["slip, unguarded"] = pages["slip"].replace("Content-Security-Policy", "nothing")
     guest = models["default"].explain(*PAIR)._repr_html_()
     pages["notebook"] = f'<!DOCTYPE html><body style="color: rgb(1, 2, 3)"><p>The host</p>{guest}'
-    frames = (
-        f'<iframe name="{name}" width="340" srcdoc="{html.escape(page)}"></iframe>' for name, page in pages.items()
-    )
-    (folder / "all.html").write_text(f'<meta charset="utf-8">{INSPECT}{"".join(frames)}', encoding="utf-8")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={folder / 'profile'}"]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [chromium, *flags, "--dump-dom", (folder / "all.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=180).stdout
-    return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
+    return inspected(folder, INSPECT, pages)
 
 
 PAGES = [*(f"explain {kind}" for kind in KINDS), "report default", "report untrained", "report classes"]

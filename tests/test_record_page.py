@@ -3,6 +3,8 @@
 import re
 from collections import namedtuple
 from difflib import SequenceMatcher
+from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,6 +15,8 @@ from sklearn.feature_extraction.text import HashingVectorizer
 
 from eara_nb import RecordPage, change_totals, track_changes
 from eara_nb.data._files import bundled
+from eara_nb.data._pairs import read_unlabelled
+from eara_nb.tools._cli import main
 from eara_nb.tools._record_page import _differences
 
 HOSTILE = "</title></svg></bdi>\"'><script>document.title='ran'</script><img src=x onerror=alert(1)>{{7*7}}&amp;"
@@ -149,3 +153,64 @@ def test_text_stays_text_and_fits_a_phone(browser):
     assert not {"script", "img", "style"} & set(seen["tags"]) and seen["title"] == "What is new in the record"
     assert seen["text"].count(HOSTILE) > 200 and "it can miss a change" in seen["text"]
     assert [name for name, each in browser.items() if each["spill"] > 0] == []
+
+
+@pytest.fixture
+def eara(tmp_path, monkeypatch, capsys):
+    "Run a line in a folder that holds the record. It gives the status, the output and the messages."
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("eara_nb.models._compare.Comparer", Spelling)
+    NOTES.to_csv("notes.csv", index=False)
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+ALL = (
+    "changes notes.csv --template 3 --out a.parquet --note-totals b.csv --patient-totals c.json --report d.html"
+)
+FILES = ["a.parquet", "b.csv", "c.json", "d.html", "notes.csv"]
+
+
+def files():
+    return sorted(map(str, Path().iterdir()))
+
+
+def test_changes_writes_what_python_gives(eara, changes):
+    status, out, err = eara(ALL)
+    assert (status, out, files()) == (0, "", FILES) and f"{sum(changes['status'] == 'new')} new" in err
+    assert_same = partial(pd.testing.assert_frame_equal, check_dtype=False, atol=1e-6)
+    assert_same(pd.read_parquet("a.parquet"), changes.drop(columns="before"))
+    assert_same(pd.read_csv("b.csv", parse_dates=["date"]), change_totals(changes))
+    assert_same(pd.read_json("c.json"), change_totals(changes, "patient"))
+    assert Path("d.html").read_text(encoding="utf-8") == RecordPage(changes).to_html()
+
+
+def test_changes_goes_on_after_a_failure_at_the_very_end(eara, monkeypatch):
+    def flush(draft):
+        if "parquet" in draft.name:  # the last output to be closed
+            raise OSError("the disk is gone")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("eara_nb.data._files._flush", flush)
+        assert eara(ALL)[0] == 1
+    Path(".a.parquet.0123abcd.part").write_text("as a kill leaves it")
+    monkeypatch.delattr(Spelling, "vectors")
+    status, _, err = eara(f"{ALL} --overwrite")
+    assert (status, files()) == (0, FILES) and "Going on from the 3 patient" in err
+
+
+def test_too_large_a_report_is_refused_before_any_comparing(eara, monkeypatch):
+    monkeypatch.setattr("eara_nb.tools._record_page.MOST_SENTENCES", 100)
+    monkeypatch.delattr(Spelling, "vectors")
+    status, out, err = eara("changes notes.csv --report d.html")
+    assert (status, out, files()) == (1, "", ["notes.csv"]) and "up to 100 sentences" in err
+
+
+def test_compare_keeps_every_row_and_column_whatever_the_labels(eara, monkeypatch):
+    monkeypatch.setattr("eara_nb.data._pairs.read_unlabelled", partial(read_unlabelled, size=2))
+    pairs = pd.DataFrame({"sentence1": "Take 5 mg daily.", "sentence2": ["Take 9 mg daily.", "NA", "Rash."]})
+    pairs = pairs.assign(label=["odd", "", "3"], relation=["007", "b", "c"], input_relation="mine")
+    pairs.to_csv("pairs.csv", index=False)
+    assert eara("compare pairs.csv --out pairs.csv --overwrite")[0] == 0
+    rows = pd.read_csv("pairs.csv", dtype=str, keep_default_na=False)
+    assert rows.iloc[:, :6].equals(pairs.rename(columns={"relation": "input_input_relation"}))
+    assert rows["relation"].tolist() == ["changed", "unrelated", "unrelated"]

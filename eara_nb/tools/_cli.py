@@ -19,6 +19,7 @@ from typing import Any
 
 import eara_nb
 from ..data._files import InputError, check_unused
+from ._change_commands import CHANGES, COMPARE
 from eara_nb.tools._commands import (
     EVALUATE,
     EXPLAIN,
@@ -162,6 +163,8 @@ _COMMANDS = {
     "predict": PREDICT,
     "evaluate": EVALUATE,
     "explain": EXPLAIN,
+    "compare": COMPARE,
+    "changes": CHANGES,
     "match": MATCH,
     "verify": VERIFY,
     "export": EXPORT,
