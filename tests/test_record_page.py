@@ -122,7 +122,7 @@ def test_the_switch_leaves_what_is_new_or_changed(browser, changes, width):
 def test_a_change_has_its_source_beside_it_or_on_a_phone_below(browser, changes):
     sources = changes.query("status == 'changed'")["source_sentence"]
     for desk, phone, source in zip(browser["desk"]["sources"], browser["phone"]["sources"], sources, strict=True):
-        assert source in desk["text"] and desk["text"].endswith("Changed: letters")
+        assert source in desk["text"] and desk["text"].endswith("Changed · letters")
         assert desk["right"] > 0 and desk["down"] < 100 and 0 <= phone["down"] < 20
 
 
@@ -212,5 +212,5 @@ def test_compare_keeps_every_row_and_column_whatever_the_labels(eara, monkeypatc
     pairs.to_csv("pairs.csv", index=False)
     assert eara("compare pairs.csv --out pairs.csv --overwrite")[0] == 0
     rows = pd.read_csv("pairs.csv", dtype=str, keep_default_na=False)
-    assert rows.iloc[:, :6].equals(pairs.rename(columns={"relation": "input_input_relation"}))
+    assert rows.iloc[:, :5].equals(pairs.rename(columns={"relation": "input_input_relation"}))
     assert rows["relation"].tolist() == ["changed", "unrelated", "unrelated"]

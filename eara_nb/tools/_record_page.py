@@ -107,7 +107,7 @@ def _runs(rows: Sequence[Any], name: Callable[..., _Link]) -> Iterator[_Run]:
     "A run for each of one note's sentences."
     kinds = list(map(_kind, rows))
     for row, kind, stays in zip(rows, kinds, _staying(kinds), strict=True):
-        is_old = row.first_id != row.id and kind != "changed"
+        is_old = row.first_id != row.id and kind not in ("changed", "heading")
         first = name(row.first_id, row.first_date, row.date.year) if is_old else None
         source = name(row.source_id, None, row.date.year) if kind in ("changed", "reworded") else None
         earlier, words = [(row.source_sentence, False)] if source else [], [(row.sentence, False)]
