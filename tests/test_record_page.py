@@ -164,9 +164,7 @@ def eara(tmp_path, monkeypatch, capsys):
     return lambda line: (main(line.split()), *capsys.readouterr())
 
 
-ALL = (
-    "changes notes.csv --template 3 --out a.parquet --note-totals b.csv --patient-totals c.json --report d.html"
-)
+ALL = "changes notes.csv --template 3 --out a.parquet --note-totals b.csv --patient-totals c.json --report d.html"
 FILES = ["a.parquet", "b.csv", "c.json", "d.html", "notes.csv"]
 
 
