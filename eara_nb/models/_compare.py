@@ -7,6 +7,7 @@ __all__ = ['MAX_CHARACTERS', 'framed', 'spelled', 'aligned', 'explained', 'lone_
            'Comparer', 'check_lengths', 'compare']
 
 # %% ../../nbs/3_models/11_compare.ipynb #fcf7c04f
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
@@ -31,7 +32,7 @@ from ..encoder._embeddings import SENTENCE_MODEL, choose_device, embed
 from ..encoder._forward import encode_focus
 from ..encoder._tokens import pair_row
 from ..entities._concepts import Word, default_concept_table
-from ..entities._facts import CHOICES, Clash, Facts, amounts_of, clashes_of, listed, name_of, read_facts
+from ..entities._facts import CHOICES, Clash, Facts, amounts_of, clashes_of, is_drug, listed, name_of, read_facts
 from ..entities._negation import scopes
 from ..entities._spelling import UNITS, one_spelling, stems, wording
 from ..entities._tagger import tag
@@ -103,13 +104,15 @@ def spelled(a: str, b: str) -> tuple[str, str]:
 # %% ../../nbs/3_models/11_compare.ipynb #b95ba681
 def _names(text: str) -> Iterator[_Edit]:
     "Each drug or finding, and each other word, with what all its names have in common."
-    for name, group in groupby(default_concept_table()(text), name_of):
+    for _, group in groupby(default_concept_table()(text), lambda word: word.concept or word.start):
         words = list(group)
-        yield words[0].start, words[-1].end, name
+        yield words[0].start, words[-1].end, name_of(words[0])
 
 
 def _other_name(ours: str, theirs: str) -> bool:
-    "Names that share a word, or differ by a plural, may differ in meaning though a list lumps them."
+    "Names that share a word, or differ by a number or a plural, may differ in meaning though a list lumps them."
+    if re.findall(r"\d+", ours) != re.findall(r"\d+", theirs):
+        return False
     alone = " " not in ours + theirs and ours.rstrip("s") != theirs.rstrip("s")
     return alone or not stems(ours) & stems(theirs)
 
@@ -238,7 +241,8 @@ def _chance(odds: float) -> float:
 
 
 def _unrelated(a: str, b: str, cosine: float) -> Relation | None:
-    limit = 0.2 if any(_akin(word, _keys(b)) for word in _keys(a, 0.3) - {"patient", "pt"}) else 0.42
+    subjects = _keys(_edited(a, [(start, end, "") for start, end, kind in tag(a) if kind == "predicate"]), 0.3)
+    limit = 0.2 if any(_akin(word, _keys(b)) for word in subjects - {"patient", "pt"}) else 0.42
     return Relation("unrelated", _chance(15 * (limit - cosine)), "another subject") if cosine < limit else None
 
 # %% ../../nbs/3_models/11_compare.ipynb #335f3849
@@ -255,13 +259,12 @@ def by_rules(a: str, b: str, cosine: float) -> Relation | _Doubt:
     found, terms = clashes_of(*facts), Clash("term", "term", lone_terms(a, b), lone_terms(b, a))
     both_deny = all(each.get(("negation", "denial")) == {"made"} for each in facts)  # then the scope is what differs
     decisive = [each for each in found if each.kind in _DECISIVE or (both_deny and "denied" in each[2:])]
-    decisive = decisive or list(_added(a, b, *facts))
-    if decisive or cosine < 0.1:
-        return apart or Relation("changed", _SURE, _told(decisive))
+    if decisive or (added := list(_added(a, b, *facts))) or cosine < 0.1:
+        return apart or Relation("changed", _SURE, _told(a, decisive or [*found, *added]))
     if terms.first and terms.second:
-        return apart or Relation("changed", 0.85, _told([*found, terms]))
+        return apart or Relation("changed", 0.85, _told(a, [*found, terms]))
     bar = _BAR + 2 * any(clash.kind != "negation" for clash in found) + bool(terms.first or terms.second)
-    return _Doubt((a, b), bar, apart, _told(found or [_other_words(a, b)]))
+    return _Doubt((a, b), bar, apart, _told(a, found or [_other_words(a, b)]))
 
 # %% ../../nbs/3_models/11_compare.ipynb #f6bed0aa
 def _other_words(a: str, b: str) -> Clash:
@@ -273,11 +276,17 @@ def _other_words(a: str, b: str) -> Clash:
     return Clash("words", "words", " ".join(mine[:6]), " ".join(theirs[:6]))
 
 
-def _told(found: Sequence[Clash]) -> str:
+def _told(text: str, found: Sequence[Clash]) -> str:
     "Two clashes at most, and the bare fact of a denial only if there is nothing else to say."
-    return "; ".join(map(str, ([clash for clash in found if clash.kind != "negation"] or found)[:2]))
+    drugs = {name_of(word) for word in default_concept_table()(text) if is_drug(word)}
+    own, told = {name: text[start:end] for start, end, name in _names(text) if name not in drugs}, []
+    for clash in ([clash for clash in found if clash.kind != "negation"] or found)[:2]:
+        # A finding goes by the writer's name for it, and not by the list's.
+        name = max((name for name in own if f" {clash.slot}".endswith(f" {name}")), key=len, default="")
+        told.append(str(clash._replace(slot=clash.slot.removesuffix(name) + own.get(name, ""))))
+    return "; ".join(told)
 
-# %% ../../nbs/3_models/11_compare.ipynb #c7edd8d0
+# %% ../../nbs/3_models/11_compare.ipynb #f8875e0f
 def _both_ways(network: _Network, pairs: Texts, bars: Floats) -> Floats:
     "The lower log-odds of each pair's two directions, or of the first alone if that is under its bar already."
     texts = [framed(*pair) for pair in pairs]
@@ -303,12 +312,14 @@ def by_network(network: _Network, doubts: Sequence[_Doubt]) -> Iterator[Relation
         else:
             yield doubt.otherwise or Relation("changed", chance, doubt.reason)
 
-# %% ../../nbs/3_models/11_compare.ipynb #2c5bcca7
+# %% ../../nbs/3_models/11_compare.ipynb #76cbeafb
 class Comparer:
     "Call it on pairs, the earlier sentence first, for their `Relation`s. It loads each network when it needs it."
 
     def __init__(self, backbone: PathLike | None = None, device: str | None = None) -> None:
-        check_argument("backbone", backbone, isinstance(backbone, str | Path | None), "a checkpoint's name or folder")
+        check_argument(
+            "backbone", backbone, isinstance(backbone, str | os.PathLike | None), "a checkpoint's name or folder"
+        )
         self.backbone, self.device = backbone or MEDIUM_INFERENCE_MODEL, str(choose_device(device)) if device else None
 
     @cached_property
@@ -339,6 +350,8 @@ class Comparer:
         return np.asarray(normalize(embed(self._sentence_model, plain, device=self.device)))
 
     def __call__(self, pairs: Texts, cosines: Sequence[float] | None = None) -> list[Relation]:
+        if self.backbone != MEDIUM_INFERENCE_MODEL:
+            _ = self._checkpoint  # a wrong name is refused even if no pair needs the network
         if cosines is None:
             texts = list(dict.fromkeys(text for a, b in pairs if a != b for text in (a, b)))
             vectors = dict(zip(texts, self.vectors(texts) if texts else [], strict=True))
