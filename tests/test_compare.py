@@ -1,6 +1,7 @@
 "The facts, the one spelling and `compare`, on the known cases and on random text."
 
 import pickle
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -140,6 +141,8 @@ def test_copies_load_no_network_and_a_pickle_holds_none(hub):
 def test_what_the_network_cannot_read_is_never_the_same(hub, monkeypatch):
     comparer, long = Comparer(), "the wound is dry and " * 90
     monkeypatch.setattr(comparer._network, "head", lambda states: torch.tensor([[0.0, 9, 0]] * len(states)))
+    vocabulary = comparer._network.vocabulary
+    monkeypatch.setattr(vocabulary, "frame", replace(vocabulary.frame, unknown=vocabulary.split(["ไ"])[0].ids[-1]))
     pairs = [("it is dry", "it looks dry"), (long + "it is", long + "it was"), ("it ไข้ไข้ไข้", "is ไข้ไข้ไข้")]
     assert [each[::2] for each in comparer(pairs, [0.9] * 3)] == [
         ("same", "each follows from the other"),
