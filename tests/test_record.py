@@ -1,4 +1,4 @@
-"`track_changes`: its statuses, the exports that it reads, and long jobs. The comparer is a fake, so no model is loaded."
+"`track_changes`: its statuses, the exports that it reads, and long jobs. The comparer is a fake."
 
 import logging
 import os

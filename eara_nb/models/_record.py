@@ -9,7 +9,6 @@ __all__ = ['STATUSES', 'Tracked', 'tracking', 'track_changes', 'change_totals', 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from importlib import import_module
 from itertools import groupby
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +18,7 @@ import pandas as pd
 
 from ..data._files import InputError, PathLike, check_argument, check_switches, working_in
 from ..data._records import Note, Patient, Size, is_heading, open_records
+from ._compare import Comparer
 from ._patients import each_patient
 from ..retrieval._cluster import connected
 
@@ -32,18 +32,35 @@ class _Statement:
     topic: list[str] = field(default_factory=list)  # the wordings that hold now; a topic's statements share the list
 
 
+class _Place(NamedTuple):
+    note: int
+    number: int
+    sides: tuple[str, str]  # its neighbours
+
+
+def _places(note: int, sentences: Sequence[str]) -> dict[str, _Place]:
+    around = ["", *sentences, ""]
+    sides = [(f"after {around[i]}", f"before {around[i + 2]}") for i in range(len(sentences))]
+    return {text: _Place(note, i, sides[i]) for i, text in enumerate(sentences) if not is_heading(text)}
+
+# %% ../../nbs/3_models/12_record.ipynb #64564385
 class _History:
     "What a patient's notes have said so far."
 
     def __init__(self) -> None:
         self.statement: dict[str, _Statement] = {}
-        self.place: dict[str, tuple[int, int]] = {}  # where each wording last stood: the note, and the sentence in it
+        self.place: dict[str, _Place] = {}  # where each wording last stood
+        self.beside: dict[str, str] = {}  # and which last stood on each side of another
 
     def holds(self, text: str) -> bool:
         own = self.statement.get(text)
         return own is not None and any(self.statement[other] is own for other in own.topic)
 
-    def add(self, statements: dict[str, _Statement], places: dict[str, tuple[int, int]]) -> None:
+    def now(self, text: str) -> list[str]:
+        "`text` if it holds, or else what has replaced it."
+        return [text] if self.holds(text) else self.statement[text].topic
+
+    def add(self, statements: dict[str, _Statement], places: dict[str, _Place]) -> None:
         "Take in a note, which has the last word on each topic that it speaks of."
         for statement in statements.values():
             statement.topic.clear()
@@ -51,9 +68,10 @@ class _History:
             statement.topic.append(text)
         self.statement |= statements
         self.place |= places
+        self.beside |= {side: text for text, place in places.items() for side in place.sides}
 
-# %% ../../nbs/3_models/12_record.ipynb #15a588ad
-_STILL_THERE, _CLOSE = 0.1, 0.1  # in cosine: a candidate's loss, and how near the best a second must come
+# %% ../../nbs/3_models/12_record.ipynb #6e65fa42
+_IN_PLACE, _STILL_THERE, _CLOSE, _LIKELY = 0.3, 0.2, 0.1, 0.6
 
 
 class _Search:
@@ -65,33 +83,40 @@ class _Search:
     def cosine(self, first: str, second: str) -> float:
         return float(self.vectors[self.row[first]] @ self.vectors[self.row[second]])
 
-    def candidates(self, text: str, history: _History, today: Sequence[str]) -> list[str]:
-        "The one or two earlier wordings that `text` most likely comes from."
+    def candidates(self, text: str, history: _History, today: dict[str, _Place]) -> list[tuple[str, bool]]:
+        "The earlier wording that `text` best fits, and any close second, each with whether it is a likely source."
         scores = self.vectors[: len(history.place)] @ self.vectors[self.row[text]]
+        stood_here = {history.beside[side] for side in today[text].sides if side in history.beside}
+        scores[[self.row[other] for other in stood_here if other not in today]] += _IN_PLACE
         scores[[self.row[other] for other in today if other in history.place]] -= _STILL_THERE
-        best = np.argsort(-scores, kind="stable")[:5]
-        near = [self.texts[i] for i in best if scores[i] >= scores[best[0]] - _CLOSE]
-        found: dict[_Statement, str] = {}
-        for other in [text] if text in history.place else near:
-            topic = [other] if history.holds(other) else history.statement[other].topic
-            latest = max(topic, key=lambda each: self.cosine(each, text))
-            found.setdefault(history.statement[latest], latest)
+        best, *others = np.argsort(-scores, kind="stable")[:5]
+        near = [best, *(i for i in others if scores[i] >= max(scores[best] - _CLOSE, _LIKELY))]
+        found: dict[_Statement, tuple[str, bool]] = {}
+        for i in [self.row[text]] if text in history.place else near:
+            latest = max(history.now(self.texts[i]), key=lambda other: self.cosine(other, text))
+            found.setdefault(history.statement[latest], (latest, scores[i] >= _LIKELY))
         return list(found.values())[:2]
 
-# %% ../../nbs/3_models/12_record.ipynb #5a6d4b07
-def _sources(texts: list[str], today: list[str], history: _History, search: _Search, comparer: Any) -> dict[str, Any]:
+# %% ../../nbs/3_models/12_record.ipynb #cb9eab6b
+def _sources(
+    texts: list[str], today: dict[str, _Place], history: _History, search: _Search, comparer: Any
+) -> dict[str, tuple[str, str, str]]:
     "For each of `texts` that has a source: that wording, their relation, and the reason."
-    candidates, found = {text: search.candidates(text, history, today) for text in texts}, dict[str, Any]()
+    candidates = {text: search.candidates(text, history, today) for text in texts}
+    found: dict[str, tuple[str, str, str]] = {}
 
     def is_open(text: str, other: str) -> bool:
-        source, relation, _ = found.get(text, (None, None, None))
-        return source is None or (relation == "changed" and history.place[other][0] >= history.place[source][0])
+        source, relation, _ = found.get(text, ("", "", ""))
+        return not source or (relation == "changed" and history.place[other].note >= history.place[source].note)
 
     for rank in (0, 1):
-        pairs = [(each[rank], text) for text, each in candidates.items() if each[rank:] and is_open(text, each[rank])]
+        pairs = [
+            (each[rank][0], text) for text, each in candidates.items() if each[rank:] and is_open(text, each[rank][0])
+        ]
         answers = comparer(pairs, [search.cosine(*pair) for pair in pairs]) if pairs else []
         for (source, text), answer in zip(pairs, answers, strict=True):
-            if answer.relation == "same" or (answer.relation == "changed" and text not in found):
+            may_change = candidates[text][rank][1] and text not in found
+            if answer.relation == "same" or (answer.relation == "changed" and may_change):
                 found[text] = source, answer.relation, answer.reason
     return found
 
@@ -107,12 +132,12 @@ def _decide(text: str, note: int, history: _History, judged: Any) -> tuple[_Stat
     (source, relation, reason), own = judged or ("", "unrelated", ""), history.statement.get(text)
     if relation == "changed":
         own = own or _Statement(note, history.statement[source].topic)
-        return own, _Finding("changed", history.place[source], own.first, reason)
+        return own, _Finding("changed", history.place[source][:2], own.first, reason)
     if own:
-        return own, _Finding("copied", history.place[text], own.first)
+        return own, _Finding("copied", history.place[text][:2], own.first)
     if relation == "same":
         own = history.statement[source]
-        return own, _Finding("reworded", history.place[source], own.first, reason)
+        return own, _Finding("reworded", history.place[source][:2], own.first, reason)
     return _Statement(note), _Finding("new", None, note)
 
 # %% ../../nbs/3_models/12_record.ipynb #d6d36f2e
@@ -124,14 +149,14 @@ def _follow(notes: Sequence[Note], comparer: Any) -> list[list[_Finding]]:
         first = headings.setdefault(text, number)
         return _Finding("new" if notes[first].turn == notes[number].turn > 0 else "template", None, first, "heading")
 
-    said = [{text: i for i, text in enumerate(note.sentences) if not is_heading(text)} for note in notes]
+    said = [_places(number, note.sentences) for number, note in enumerate(notes)]
     for _, tied in groupby(range(len(notes)), lambda number: notes[number].turn):  # nearly always one note
         numbers = list(tied)
-        today = {text: (number, i) for number in numbers for text, i in said[number].items()}
+        today = {text: place for number in numbers for text, place in said[number].items()}
         judged = {}
         if history.place and (doubtful := [text for text in today if not history.holds(text)]):
             search = search or _Search(list(dict.fromkeys(text for each in said for text in each)), comparer)
-            judged = _sources(doubtful, list(today), history, search, comparer)
+            judged = _sources(doubtful, today, history, search, comparer)
         statements: dict[str, _Statement] = {}
         for number in numbers:
             decided = {text: _decide(text, number, history, judged.get(text)) for text in said[number]}
@@ -200,7 +225,7 @@ def tracking(
 ) -> Iterator[Tracked]:
     "`track_changes`, a patient at a time. The input is checked on entry, and `work` is cleared if the block ends well."
     _check(template, day_first, verbose, group=group, date=date, column=column, id=id)
-    comparer = import_module("eara_nb.models._compare").Comparer() if comparer is None else comparer
+    comparer = Comparer() if comparer is None else comparer
     with (
         working_in(work, keep=False) if work else nullcontext() as folder,
         open_records(notes, group, date, column, id, day_first) as records,
