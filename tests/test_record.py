@@ -90,6 +90,17 @@ def test_a_vanished_sentence_is_the_likelier_source():
     assert found["source_sentence"].iloc[-1] == "Right knee pain."
 
 
+def test_a_change_in_other_words_must_stand_in_its_sources_place():
+    class Distant(Fake):
+        def vectors(self, texts):
+            kin = np.array([[text.endswith("pain.")] for text in texts]) * 0.4  # their cosine; any other is 0
+            return np.hstack([np.sqrt(kin), np.eye(len(texts)) * np.sqrt(1 - kin)])
+
+    first = "Eats. Has pain. Walks. Sleeps."
+    assert told(record(first, "Eats. No pain. Sleeps."), comparer=Distant())[-2] == "changed n0 n1"
+    assert told(record(first, "Eats. Walks. Sleeps. No pain."), comparer=Distant())[-1] == "new - n1"
+
+
 def test_copies_need_no_comparer(tmp_path):
     notes = pd.concat([record("Has pain. Eats.", "Plan:\nEats.", "Has pain."), record("No pain.", patient="q")])
     assert track(notes, comparer=object(), work=tmp_path / "work")["status"].tolist().count("copied") == 2

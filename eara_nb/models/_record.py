@@ -18,7 +18,6 @@ import pandas as pd
 
 from ..data._files import InputError, PathLike, check_argument, check_switches, working_in
 from ..data._records import Note, Patient, Size, is_heading, open_records
-from ._compare import Comparer
 from ._patients import each_patient
 from ..retrieval._cluster import connected
 
@@ -225,12 +224,15 @@ def tracking(
 ) -> Iterator[Tracked]:
     "`track_changes`, a patient at a time. The input is checked on entry, and `work` is cleared if the block ends well."
     _check(template, day_first, verbose, group=group, date=date, column=column, id=id)
-    comparer = Comparer() if comparer is None else comparer
     with (
         working_in(work, keep=False) if work else nullcontext() as folder,
         open_records(notes, group, date, column, id, day_first) as records,
         connected(scheduler) if scheduler else nullcontext() as client,
     ):
+        if comparer is None:
+            from eara_nb.models._compare import Comparer  # which brings torch
+
+            comparer = Comparer()
         least = max(5, -(-records.size.patients // 100)) if template is None else template
         found = each_patient(records, _follow, comparer, folder, client, verbose)
         yield Tracked(records.size, (_table(patient, findings, least) for patient, findings in found))
