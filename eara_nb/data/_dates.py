@@ -38,8 +38,12 @@ def _tidied(text: str) -> str:
     "Mend the usual spellings that the library refuses or misreads."
     if re.fullmatch(r"[3-6]\d{4}(\.\d+)?", text):  # a spreadsheet's count of days, from 1982 to 2091
         text = str(datetime(1899, 12, 30) + timedelta(seconds=round(86400 * float(text)))).removesuffix(" 00:00:00")
-    elif re.fullmatch(r"\d{13}", text):  # milliseconds since 1970, as JSON often has
-        text = str(datetime(1970, 1, 1) + timedelta(milliseconds=int(text)))
+    elif re.fullmatch(r"1[0-7]\d{8}|\d{13}", text):  # seconds or milliseconds since 1970, as JSON often has
+        text = str(datetime(1970, 1, 1) + timedelta(milliseconds=int(text.ljust(13, "0"))))
+    text = re.sub(r"^(\d{8})\.0$", r"\1", text).replace("@", " ")  # a column of numbers with a gap holds floats
+    text = re.sub(r"^(\d{4})[年년] ?(\d\d?)[月월] ?(\d\d?)[日일]", r"\1-\2-\3 ", text)
+    text = re.sub(r"(?<=[./-]\d{4} )(\d\d?)\.(\d\d)$", r"\1:\2", text)  # 14.03.2024 10.30
+    text = re.sub(r"(?<=[ T])24:00(:00)?$", "23:59:59", text)
     text = re.sub(r"(?<=[A-Za-z]{3})(\d{4}|\d\d):(?=\d\d:)", r"\1 ", text)  # SAS: 14MAR2024:10:30:00
     text = re.sub(r"(?<=\d\d )(\d\d)\.(\d\d)\.(\d\d)(?=\.\d+| [AP]M|$)", r"\1:\2:\3", text)  # Oracle: 10.30.00
     return re.sub(r"(UTC|GMT)(?=[+-]\d)", "", text)  # the library would turn the sign of UTC+2 round
@@ -80,6 +84,7 @@ class Dates:
     def __init__(self, source: str, day_first: bool | None = None) -> None:
         self.source, self.day_first = source, day_first
         self.first_row: dict[str, str] = {}  # of each kind of cell
+        self.days, self.years = set[int](), set[int]()  # of cells such as 24-03-14, if the day is first
 
     def note(self, cell: str, row: object, column: str) -> str:
         "Check a cell, and return the text to `read` later."
@@ -100,10 +105,18 @@ class Dates:
         kind = "day" if first > 12 else "month" if second > 12 else "either" if first != second else "plain"
         for each in (kind, "zoned" if moment.is_zoned else "local"):
             self.first_row.setdefault(each, place)
+        if kind == "day" and re.match(r"\d\d\W\d\d\W([0-2]\d|3[01])\b", text):
+            self.days.add(first)
+            self.years.add(moment.written.year)
         return text
 
     def settle(self) -> None:
         "Decide whether the day comes first, or refuse to."
+        if self.day_first is None and len(self.years) > len(self.days):
+            raise InputError(
+                f"{self.source}, {self.first_row['day']}: the date is ambiguous, as its year may come first. "
+                "If so, write the years in full. If the day comes first, say so with `day_first`."
+            )
         self.day_first = _day_first(self.source, self.first_row) if self.day_first is None else self.day_first
         if {"zoned", "local"} <= self.first_row.keys():
             notice(f"{self.source}: some dates have a time zone. The others ({self.first_row['local']}) count as UTC.")

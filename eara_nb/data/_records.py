@@ -33,7 +33,7 @@ from ._text import notice
 # %% ../../nbs/5_data/16_records.ipynb #ceae720e
 _PATIENTS = "subjectid patientid patient personid patid ptid mrn patientmrn patientnumber patientno subject pid"
 _IDS = "noteid documentid docid reportid id rowid"
-_DATES = "charttime chartdate notedatetime notedate datetime date timestamp dateofservice servicedate dos"
+_DATES = "chartdate charttime notedate notedatetime date datetime timestamp dateofservice servicedate dos"
 _OTHER_DATES = re.compile(
     r"(?!.*(birth|death|adm|disch|update))(.*(date|time)|date.*|(created|written|authored)(at|on)?)"
 )
@@ -43,16 +43,25 @@ def _named(names: Sequence[str], usual: str) -> list[str]:
     return [name for key in usual.split() for name in names if name_key(name) == key]
 
 
-def _date_columns(names: Sequence[str], date: str | None, source: str) -> list[str]:
-    "The column of dates, and the one that stands in where it is empty."
-    found = [find_column(names, date, source)] if date else _named(names, _DATES)[:1]
-    found = found or [name for name in names if _OTHER_DATES.fullmatch(name_key(name))]
+def _twins(names: Sequence[str], date: str) -> list[str]:
+    "The columns that hold the time of the column `date`."
+    twins = (re.sub("date(?!time)", word, name_key(date)) for word in ("datetime", "time"))
+    return [name for name in _named(names, " ".join(twins)) if name != date]
+
+
+def _date_column(names: Sequence[str], date: str | None, source: str) -> str:
+    if date:
+        date = find_column(names, date, source)
+        return next((name for name in names if _twins([date], name)), date)
+    others = [name for name in names if _OTHER_DATES.fullmatch(name_key(name))]
+    others = [name for name in others if not any(_twins([name], other) for other in others)]
+    found = _named(names, _DATES)[:1] or others
     if len(found) != 1:
         raise InputError(
             f"{source} has {'several columns' if found else 'no column'} with a usual name for the note's date. "
             f"Beside the text it has: {describe_columns(names) or 'nothing'}. Say which to read with `date`."
         )
-    return found + _named(names, "chartdate") * (name_key(found[0]) == "charttime")
+    return found[0]
 
 # %% ../../nbs/5_data/16_records.ipynb #7f9bbd0c
 class _Columns(NamedTuple):
@@ -64,17 +73,19 @@ class _Columns(NamedTuple):
     time: list[str]
     stored: list[str]
     revision: list[str]
+    line: list[str]
 
 
 @lru_cache(maxsize=8)
 def _columns(names: tuple[str, ...], source: str, group: str | None, date: str | None, id: str | None) -> _Columns:
-    dates = _date_columns(names, date, source)
+    date = _date_column(names, date, source)
     patient = [find_column(names, group, source)] if group else _named(names, _PATIENTS)[: group is None]
     ids = [find_column(names, id, source)] if id else [name for name in _named(names, _IDS) if name not in patient][:1]
-    usual = ("time notetime", "storetime", "revision version rev")
-    columns = _Columns(patient, ids, dates, *(_named(names, each) for each in usual))
+    times = _twins(names, date) or _named(names, "time notetime")
+    usual = ("storetime", "revision version rev", "line linenumber linenum")
+    columns = _Columns(patient, ids, [date], times, *(_named(names, each) for each in usual))
     if group is None and not patient:
-        if set(names).difference(*columns):
+        if set(names).difference(*columns) or (_named(ids, "id") and not id):
             raise InputError(
                 f"{source} has no column with a usual name for the patient. Beside the text it has: "
                 f'{describe_columns(names)}. Say which with `group`, or give "" if all the notes are one patient\'s.'
@@ -95,9 +106,9 @@ def _befores(text: str, sentences: Sequence[str]) -> Iterator[str]:
 
 
 def is_heading(sentence: str) -> bool:
-    "Whether `sentence` is a bare heading or a ruled line. With a digit in it, it may be a value, and is neither."
+    "Whether `sentence` is a bare heading or a ruled line. A digit or a sign may be a value, and is neither."
     is_label = sentence.endswith(":") and sentence.count(" ") < 5 and not any(map(str.isdigit, sentence))
-    return is_label or not any(map(str.isalnum, sentence))
+    return is_label or not (any(map(str.isalnum, sentence)) or re.fullmatch(r"\(?(\+{1,4}|\+/-|[-±↑↓])\)?", sentence))
 
 # %% ../../nbs/5_data/16_records.ipynb #c07c46b7
 class _Row(NamedTuple):
@@ -105,6 +116,7 @@ class _Row(NamedTuple):
     date: str
     stored: str
     revision: str
+    line: str
     sentences: list[str]
     before: list[str]
 
@@ -120,18 +132,28 @@ def _filled(cells: Mapping[str, str], names: Sequence[str]) -> str:
 def _name(note: RawNote, columns: Sequence[str], source: str) -> str:
     if columns and not _filled(note.cells, columns):
         raise InputError(f"{source}, row {note.place}: the {columns[0]} is empty. Fill it in, or remove the row.")
-    return _filled(note.cells, columns).strip()
+    return re.sub(r"^(\d+)\.0$", r"\1", _filled(note.cells, columns).strip())  # pandas makes 7 into 7.0
 
 # %% ../../nbs/5_data/16_records.ipynb #79ee7822
+def _when(note: RawNote, columns: _Columns, dates: Dates) -> str:
+    "A row's date, with its time if another column has that."
+    day, time = (_filled(note.cells, names) for names in (columns.date, columns.time))
+    clock = str(time.moment.time()) if isinstance(time, Dated) and time.moment.year < 1905 else time.strip()
+    clock = re.sub(r"^([01]?\d|2[0-3])([0-5]\d)(\.0)?$", r"\1:\2", clock)  # 0830
+    if re.match(r"\d\d?:\d\d", clock):
+        date = dates.note(day, note.place, columns.date[0])
+        date = re.sub(r"[ T]0?0:00[0:.]*$", "", date)  # as a database writes a day
+        return date if ":" in date else dates.note(f"{date} {clock}", note.place, columns.time[0])
+    cell, column = (time, columns.time[0]) if sum(map(str.isdigit, time)) > 4 else (day, columns.date[0])
+    return dates.note(cell, note.place, column)
+
+# %% ../../nbs/5_data/16_records.ipynb #b749d0a5
 def _row(note: RawNote, sentences: list[str], columns: _Columns, dates: Dates) -> _Row:
-    cell, time, stored, revision = (_filled(note.cells, names) for names in columns[2:])
-    date = dates.note(cell, note.place, columns.date[0])
-    time = str(time.moment.time()) if isinstance(time, Dated) else time.strip()
-    if ":" not in date and re.fullmatch(r"\d\d?:\d\d[\d:.]*( ?[AaPp][Mm])?", time):
-        date = dates.note(f"{date} {time}", note.place, columns.time[0])
+    stored, revision, line = (_filled(note.cells, names) for names in columns[4:])
+    name, date = _name(note, columns.id, dates.source) or str(note.place), _when(note, columns, dates)
     stored = stored and dates.note(stored, note.place, columns.stored[0])
     before = list(_befores((" " if note.is_cut else "\n").join(note.lines), sentences))
-    return _Row(_name(note, columns.id, dates.source) or str(note.place), date, stored, revision, sentences, before)
+    return _Row(name, date, stored, revision, line, sentences, before)
 
 
 def _poured(notes: Iterable[RawNote], dates: Dates, *asked: str | None) -> Iterator[tuple[str, str]]:
@@ -155,12 +177,16 @@ class Note(NamedTuple):
     before: list[str]
 
 
+def _revises(row: _Row, earlier: _Row) -> bool:
+    new, old = ({sentence for sentence in each.sentences if not is_heading(sentence)} for each in (row, earlier))
+    return row.line == earlier.line and bool(new & old) and (2 * len(new) >= len(old) or new <= old)
+
+
 def _standing(rows: Sequence[_Row]) -> list[_Row]:
     "The rows of one id, oldest first, that no later one revises."
     parts: list[_Row] = []
     for row in rows:
-        said = {sentence for sentence in row.sentences if not is_heading(sentence)}
-        revised = [i for i, part in enumerate(parts) if said.intersection(part.sentences)]
+        revised = [i for i, part in enumerate(parts) if _revises(row, part)]
         parts = [part for i, part in enumerate(parts) if i not in revised]
         parts.insert(min(revised, default=len(parts)), row)
     return parts
@@ -173,7 +199,7 @@ def _in_order(rows: Iterable[_Row], dates: Dates, counts: Counter[str]) -> list[
         return dates.read(row.date).order, dates.read(row.stored).order if row.stored else datetime.max
 
     found = []
-    ordered = sorted(rows, key=lambda row: (_natural(row.id), _natural(row.revision), when(row)))
+    ordered = sorted(rows, key=lambda row: (*map(_natural, (row.id, row.line, row.revision)), when(row)))
     for name, same_id in groupby(ordered, lambda row: row.id):
         parts, first = _standing(own := list(same_id)), min(own, key=when)
         counts.update(revised=len(own) - len(parts), joined=len(parts) - 1)
@@ -237,7 +263,7 @@ _TABLES = """PRAGMA journal_mode=OFF; PRAGMA cache_size=-16384;
     CREATE TABLE said (hash PRIMARY KEY, patients) WITHOUT ROWID"""
 _ASSUMED = {
     "revised": "row(s) are earlier revisions of a note with the same id, and were left out",
-    "joined": "row(s) share an id with another but no sentence, and were added to that note",
+    "joined": "row(s) share an id with another that they do not revise, and were added to that note",
     "tied": "notes have the same date and time as another of their patient's, and were not compared with it",
 }
 
