@@ -18,6 +18,7 @@ import pytest
 
 import eara_nb
 from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model
+from eara_nb.entities._concepts import ConceptTable, default_concept_table
 from eara_nb.tools._cli import build_parser, main
 
 STORED = Path(__file__).parent / "stored"
@@ -198,7 +199,10 @@ def test_every_column_stays(released, toy, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*pairs were cut")
 @pytest.mark.parametrize("name", FITS)
-def test_a_seeded_fit_predicts_as_it_did(released, name, toys, tmp_path):
+def test_a_seeded_fit_predicts_as_it_did(released, name, toys, tmp_path, monkeypatch):
+    "Given the clashes that the release found. Today's facts correct some of those."
+    first_rules = ConceptTable(default_concept_table().state | {"version": 1})
+    monkeypatch.setattr("eara_nb.models._recipes.default_concept_table", lambda: first_rules)
     old, new = released["fits"][name], observe_fit(name, toys, tmp_path)
     assert np.ptp(old["answers"], axis=0).max() > 5e-3
     np.testing.assert_allclose(new["answers"], old["answers"], atol=5e-4)

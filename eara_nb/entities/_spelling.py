@@ -199,7 +199,7 @@ _NUMBERS: _Rewrites = {
     r"(?i)\bevery other (?=week|month)": "every 2 ",
     r"(?i)\b(\d\d?)[ -]hourly": r"every \1 hours",
     rf"(?i)\b(\d\d?) ?[x×] ?({NUMBER})(?= ?(?:m?g|mcg)\b)": lambda hit: _decimal(int(hit[1]) * Fraction(hit[2])),
-    r"(?i)(?<!\d )(?<![a-z\d])[x×] ?(?=\d\d? ?(?:d|days?|h|hrs?|hours?|wks?|weeks?|mos?|months?|yrs?|years?)\b)": "for ",
+    r"(?i)(?<!\d )(?<![a-z\d])[x×] ?(?=\d\d? ?(?:d|h|(?:day|hr|hour|wk|week|mo|month|yr|year)s?)\b)": "for ",
     r"(?i)(?<=\d) ?(?:[x×]|by) ?(?=\d)": " x ",
     r"(?i)(?<!\d )(?<![a-z\d])[x×] ?(\d\d?)\b|\b(\d\d?) ?[x×](?! ?\d)\b": r"\1\2 times",
 }

@@ -241,8 +241,12 @@ def _chance(odds: float) -> float:
 
 
 def _unrelated(a: str, b: str, cosine: float) -> Relation | None:
-    subjects = _keys(_edited(a, [(start, end, "") for start, end, kind in tag(a) if kind == "predicate"]), 0.3)
-    limit = 0.2 if any(_akin(word, _keys(b)) for word in subjects - {"patient", "pt"}) else 0.42
+    "Two sentences that begin or end alike may be one with a term replaced, however far apart their vectors."
+    first, second = ([word.key for word in default_concept_table()(text)] for text in (a, b))
+    frame = _shared(first, second) + _shared(first[::-1], second[::-1])
+    if 3 * frame >= min(len(first), len(second)) and (frame > 1 or _keys(a, 0.25) & _keys(b)):
+        return None
+    limit = 0.2 if any(_akin(word, second) for word in _keys(a, 0.3) - {"patient", "pt"}) else 0.42
     return Relation("unrelated", _chance(15 * (limit - cosine)), "another subject") if cosine < limit else None
 
 # %% ../../nbs/3_models/11_compare.ipynb #335f3849
@@ -259,7 +263,7 @@ def by_rules(a: str, b: str, cosine: float) -> Relation | _Doubt:
     found, terms = clashes_of(*facts), Clash("term", "term", lone_terms(a, b), lone_terms(b, a))
     both_deny = all(each.get(("negation", "denial")) == {"made"} for each in facts)  # then the scope is what differs
     decisive = [each for each in found if each.kind in _DECISIVE or (both_deny and "denied" in each[2:])]
-    if decisive or (added := list(_added(a, b, *facts))) or cosine < 0.1:
+    if decisive or (added := list(_added(a, b, *facts))) or (apart and cosine < 0.1):
         return apart or Relation("changed", _SURE, _told(a, decisive or [*found, *added]))
     if terms.first and terms.second:
         return apart or Relation("changed", 0.85, _told(a, [*found, terms]))
