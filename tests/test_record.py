@@ -79,6 +79,12 @@ def told(notes, **options):
         (["Gout:", "Gout:"], "template - n0"),
         (["Gout:", "Gout:\nPneumonia:"], "new - n1"),
         (["BP:\n120/80", "BP:\n120/80"], "copied n0 n0"),
+        (["Left:\nRed.\nRight:\nPale.", "Left:\nPale.\nRight:\nRed."], "changed n0 n0"),
+        (["Left:\n\nRed.\n\nRight:\n\nPale.", "Right:\n\nRED."], "changed n0 n0"),
+        (["Left:\nRed.\nRight:\nPale.", "Right:\nRed.", "Right:\nRed."], "copied n1 n0"),
+        (["Left:\nRed.\nRight:\nRed.", "Right:\nRed.\nLeft:\nRed."], "copied n0 n0"),
+        (["Exam:\nRed.", "Examination:\nRed."], "copied n0 n0"),
+        (["Left:\nRed.\nRight:\nPale.\n\nSigned.", "Left:\nRed.\n\nSigned."], "copied n0 n0"),
     ],
 )
 def test_the_last_sentence(texts, last):

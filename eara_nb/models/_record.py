@@ -165,6 +165,33 @@ def _follow(notes: Sequence[Note], comparer: Any) -> list[list[_Finding]]:
         history.add(statements, today)
     return findings
 
+# %% ../../nbs/3_models/12_record.ipynb #2d6ef26b
+def _headings(note: Note) -> list[str]:
+    "The heading that each sentence is, or stands under."
+    found, last = [""], ""
+    for text, before in zip(note.sentences, note.before, strict=True):
+        is_ended = "\n\n" in before and not is_heading(last)
+        found.append(text[:-1] if is_heading(text) and text.endswith(":") else "" if is_ended else found[-1])
+        last = text
+    return found[1:]
+
+
+def _with_moves(notes: Sequence[Note], findings: Sequence[Sequence[Any]]) -> Iterator[list[Any]]:
+    headings = list(map(_headings, notes))
+    under = [set(zip(own, note.sentences, strict=True)) for note, own in zip(notes, headings, strict=True)]
+    had = list(map(set, headings))
+
+    def checked(found: _Finding, now: str) -> _Finding:
+        if found.source and found.status != "changed":
+            note, i = found.source
+            then, text = headings[note][i], notes[note].sentences[i]
+            if then and now and now in had[note] and (now, text) not in under[note]:
+                return found._replace(status="changed", reason=f"heading: {then}, then {now}")
+        return found
+
+    for own, names in zip(findings, headings, strict=True):
+        yield [checked(_Finding(*found), now) for found, now in zip(own, names, strict=True)]
+
 # %% ../../nbs/3_models/12_record.ipynb #9492b890
 STATUSES = ("new", "changed", "reworded", "copied", "template")
 _COLUMNS = ["group", "id", "date", "position", "sentence", "status", "source_id", "source_position", "source_sentence"]
@@ -174,7 +201,7 @@ _SHORT = 5  # words
 
 def _table(patient: Patient, findings: Sequence[Sequence[Any]], template: int) -> pd.DataFrame:
     notes, rows = patient.notes, []
-    for note, own in zip(notes, findings, strict=True):
+    for note, own in zip(notes, _with_moves(notes, findings), strict=True):
         for i, (text, (status, place, first, reason)) in enumerate(zip(note.sentences, own, strict=True)):
             is_news = status == "changed" or (status == "new" and note.turn and len(text.split()) <= _SHORT)
             if 0 < template <= patient.stands_in[text] and not is_news and not is_heading(text):
