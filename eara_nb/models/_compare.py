@@ -233,7 +233,7 @@ class _Doubt(NamedTuple):
 
 
 MAX_CHARACTERS = 2000  # of a sentence
-_SURE, _BAR = 0.98, 0.5
+_SURE, _BAR, _NOBODY = 0.98, 0.5, {"patient", "pt"}
 
 
 def _chance(odds: float) -> float:
@@ -244,9 +244,10 @@ def _unrelated(a: str, b: str, cosine: float) -> Relation | None:
     "Two sentences that begin or end alike may be one with a term replaced, however far apart their vectors."
     first, second = ([word.key for word in default_concept_table()(text)] for text in (a, b))
     frame = _shared(first, second) + _shared(first[::-1], second[::-1])
-    if 3 * frame >= min(len(first), len(second)) and (frame > 1 or _keys(a, 0.25) & _keys(b)):
+    types = {span.type for span in tag(a)} & {span.type for span in tag(b)} - {"predicate"}
+    if 3 * frame >= min(len(first), len(second)) and ((frame > 1 and types) or _keys(a, 0.25) & _keys(b) - _NOBODY):
         return None
-    limit = 0.2 if any(_akin(word, second) for word in _keys(a, 0.3) - {"patient", "pt"}) else 0.42
+    limit = 0.2 if any(_akin(word, second) for word in _keys(a, 0.3) - _NOBODY) else 0.42
     return Relation("unrelated", _chance(15 * (limit - cosine)), "another subject") if cosine < limit else None
 
 # %% ../../nbs/3_models/11_compare.ipynb #335f3849
