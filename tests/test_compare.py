@@ -70,6 +70,7 @@ def test_the_rules_never_call_a_change_the_same():
         ("HR 72, RR 18.", "HR 18, RR 72.", "heart rate: 72, then 18; respiratory rate: 18, then 72"),
         ("L knee effusion.", "R knee effusion.", "side of knee: left, then right"),
         ("Takes aspirin.", "Takes aspirin and Plavix.", "drug: none, then clopidogrel"),
+        ("Exam: -edema", "Exam: +edema", "edema: -, then +"),
         ("Ureteral stone.", "Urethral stone.", "term: ureteral, then urethral"),
     ],
 )
@@ -99,7 +100,11 @@ def test_doses_are_compared_exactly_in_any_unit(first, second):
 
 
 @seeded
-@given(st.lists(st.sampled_from(["1", "1.1", "11", "1.9", "2.2", "1/1", "1-1", "0.1"]), min_size=2, max_size=2, unique=True))
+@given(
+    st.lists(
+        st.sampled_from(["1", "1.1", "11", "1.9", "2.2", "1/1", "1-1", "0.1"]), min_size=2, max_size=2, unique=True
+    )
+)
 def test_any_other_value_is_a_change_by_rule(values):
     for form in "Creatinine is {} mg/dL.", "Pain {}", "Takes {} tablets of Lasix":
         assert by_rules(*map(form.format, values), 0.9)[:2] == ("changed", 0.98)
@@ -113,7 +118,10 @@ def test_no_spelling_is_listed_twice():
 
 
 def test_the_network_gives_transformers_own_odds(hub):
-    pairs, folder = [("no fever today", "the patient has a cough"), ("rash", "a rash")], locate(MEDIUM_INFERENCE_MODEL)[0]
+    pairs, folder = (
+        [("no fever today", "the patient has a cough"), ("rash", "a rash")],
+        locate(MEDIUM_INFERENCE_MODEL)[0],
+    )
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()
     with torch.no_grad():
         batch = transformers.AutoTokenizer.from_pretrained(folder)(pairs, padding=True, return_tensors="pt")

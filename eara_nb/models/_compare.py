@@ -44,13 +44,14 @@ from ..paraphrase._glossary import add_paraphrases, default_glossary
 from ..paraphrase._terms import bridges
 
 # %% ../../nbs/3_models/11_compare.ipynb #3ab68cf1
+_SUBJECT = re.compile(r"\b(?:s?he|(?:the )?(?:patient|pt))\b")
 _RELATIVE = re.compile(rf"\b(?:{'|'.join(CHOICES['person', 'relative'].values())})\b")
 
 
 def framed(a: str, b: str) -> tuple[str, str]:
     "Two sentences in one spelling, as the network reads them."
     if not (re.search(r"\b(?:he|his)\b", f"{a} {b}") and re.search(r"\b(?:she|her)\b", f"{a} {b}")):
-        a, b = (re.sub(r"\b(?:s?he|(?:the )?(?:patient|pt))\b", "the patient", text) for text in (a, b))
+        a, b = (_SUBJECT.sub("the patient", text) for text in (a, b))
         a, b = (re.sub(r"\b(?:his|her)\b(?= \w)", "the", text) for text in (a, b))
     if _RELATIVE.search(a) and _RELATIVE.search(b):  # to name the relative says that already
         a, b = (re.sub(r"\bfamily history(?::| of)? ", "", text) for text in (a, b))
@@ -257,6 +258,9 @@ def by_rules(a: str, b: str, cosine: float) -> Relation | _Doubt:
         return Relation("same", 1.0, "word for word")
     if max(len(a), len(b)) > MAX_CHARACTERS:
         return Relation("changed", 0.5, "too long to compare")
+    signs = [{word.lower(): sign for sign, word in re.findall(r"(?<!\w)([-+]) ?([^\W\d]+)", text)} for text in (a, b)]
+    if flipped := [word for word in signs[0] if signs[1].get(word, signs[0][word]) != signs[0][word]]:
+        return Relation("changed", _SURE, str(Clash("sign", flipped[0], *(each[flipped[0]] for each in signs))))
     a, b = spelled(a, b)
     if wording(a) == wording(b := aligned(a, b)):
         return Relation("same", _SURE, "the same in one spelling")
@@ -274,7 +278,7 @@ def by_rules(a: str, b: str, cosine: float) -> Relation | _Doubt:
 # %% ../../nbs/3_models/11_compare.ipynb #f6bed0aa
 def _other_words(a: str, b: str) -> Clash:
     "The first few words of each sentence that the other lacks, or else that are out of place."
-    first, second = (re.findall(r"[\w+]+", wording(text)) for text in (a, b))
+    first, second = (re.findall(r"[\w+?]+", wording(text)) for text in (a, b))
     mine, theirs = ([word for word in x if word not in y] for x, y in [(first, second), (second, first)])
     if not mine and not theirs:
         return Clash("order", "order", *(" ".join(words[_shared(first, second) :][:5]) for words in (first, second)))
@@ -350,8 +354,8 @@ class Comparer:
         return value_hash([self._checkpoint.revision, *lists, *map(file_hash, files)])
 
     def vectors(self, texts: Sequence[str]) -> Vectors:
-        "Unit vectors of `texts`, in one spelling and with their terms explained."
-        plain = [add_paraphrases(one_spelling(text[:MAX_CHARACTERS])) for text in texts]
+        "Unit vectors of `texts`, in one spelling, with their terms explained and without the subject that all share."
+        plain = [add_paraphrases(_SUBJECT.sub("", one_spelling(text[:MAX_CHARACTERS]))) for text in texts]
         return np.asarray(normalize(embed(self._sentence_model, plain, device=self.device)))
 
     def __call__(self, pairs: Texts, cosines: Sequence[float] | None = None) -> list[Relation]:
