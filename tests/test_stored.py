@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from eara_nb import InputError, SimilarityModel, load_dataset, load_model
@@ -38,6 +39,14 @@ def test_a_stored_model_gives_the_answers_that_it_gave(name, tmp_path):
     for model in (load_model(STORED / name), load_model(tmp_path)):
         for method, expected in ANSWERS[name].items():
             assert np.allclose(getattr(model, method)(PAIRS), expected, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*pairs were cut")
+def test_a_stored_model_finds_the_clashes_that_it_found():
+    "The two models differ only in the version of their concept table, and so in their rules."
+    cases = pd.read_csv(STORED.parent / "cases/meaning.csv")
+    for name, scores in json.loads((STORED / "case-scores.json").read_text()).items():
+        np.testing.assert_allclose(load_model(STORED / name).predict(cases), scores, atol=2e-4)
 
 
 def test_a_stored_study_opens():

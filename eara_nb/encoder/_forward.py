@@ -423,7 +423,7 @@ def _groups(rows: Sequence[Row], encoder: Encoder) -> Iterator[tuple[list[int], 
     for group in by_length([len(row.ids) for row in rows], budget):
         yield group, collate_group([rows[i] for i in group], device)
 
-
+# %% ../../nbs/7_engine/02_forward.ipynb #d1ccc083
 class FrozenLayers:
     "Each row's states after an encoder's first `count` layers, which must not change. It keeps 256 MB at most."
 
@@ -442,7 +442,7 @@ class FrozenLayers:
             self._known |= fresh if self._room >= 0 else {}
         return torch.cat([fresh[key] if key in fresh else self._known[key] for key in keys])
 
-
+# %% ../../nbs/7_engine/02_forward.ipynb #5e62993d
 def encode(
     encoder: Encoder,
     rows: Sequence[Row],
