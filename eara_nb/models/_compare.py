@@ -98,7 +98,8 @@ def spelled(a: str, b: str) -> tuple[str, str]:
         for start, end, words, _ in bridges(raw, [], other, []):
             if not stems(words) & stems(text):
                 text = re.sub(rf"\b{raw[start:end].lower()}\b", words.replace("\\", ""), text)
-        return text
+        # A bare number would equal six months as well as six years.
+        return re.sub(r"\baged \d+\b(?![.-]\d| (?:day|week|month))", r"\g<0> years", text)
 
     return written_out(a, first, second), written_out(b, second, first)
 
