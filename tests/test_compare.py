@@ -72,6 +72,7 @@ def test_the_rules_never_call_a_change_the_same():
         ("Takes aspirin.", "Takes aspirin and Plavix.", "drug: none, then clopidogrel"),
         ("Exam: -edema", "Exam: +edema", "edema: -, then +"),
         ("A 6-year-old.", "A 6-month-old.", "time: 6 years, then 6 months"),
+        ("Has hemiplegia.", "Has monoplegia.", "term: hemiplegia, then monoplegia"),
         ("Ureteral stone.", "Urethral stone.", "term: ureteral, then urethral"),
     ],
 )

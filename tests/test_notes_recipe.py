@@ -41,7 +41,7 @@ def model(toy):
 
 def test_it_learns_what_the_default_cannot_see(toy):
     def graded_by_length(pairs):
-        return pairs.assign(sentence2=pairs["sentence1"] + " too", label=np.log(pairs["sentence1"].str.count(",") + 2))
+        return pairs.assign(sentence2=pairs["sentence1"] + "!", label=np.log(pairs["sentence1"].str.count(",") + 2))
 
     train, test = graded_by_length(TRAIN), graded_by_length(TEST)
     ours, plain = (notes(toy, network=kind).fit(train).score(test) for kind in ("coverage", "twin"))

@@ -33,6 +33,7 @@ from ..encoder._forward import encode_focus
 from ..encoder._tokens import pair_row
 from ..entities._concepts import Word, default_concept_table
 from ..entities._facts import CHOICES, Clash, Facts, amounts_of, clashes_of, is_drug, listed, name_of, read_facts
+from ..entities._lexicon import fold
 from ..entities._negation import scopes
 from ..entities._spelling import UNITS, one_spelling, stems, wording
 from ..entities._tagger import tag
@@ -112,8 +113,9 @@ def _names(text: str) -> Iterator[_Edit]:
 
 
 def _other_name(ours: str, theirs: str) -> bool:
-    "Names that share a word, or differ by a number or a plural, may differ in meaning though a list lumps them."
-    if re.findall(r"\d+", ours) != re.findall(r"\d+", theirs):
+    "A list may lump names that differ by a word, a prefix, a number or a plural, and so in meaning."
+    by_prefix = ours[-6:] == theirs[-6:] and fold(ours) != fold(theirs) and " " not in ours + theirs
+    if by_prefix or re.findall(r"\d+", ours) != re.findall(r"\d+", theirs):
         return False
     alone = " " not in ours + theirs and ours.rstrip("s") != theirs.rstrip("s")
     return alone or not stems(ours) & stems(theirs)
