@@ -188,9 +188,9 @@ _DECISIVE = ("quantity", "side", "drug", "person")
 
 def _added(a: str, b: str, first: Facts, second: Facts) -> Iterator[Clash]:
     "The amounts, drugs and sides that only one sentence gives. *One* and *daily* often go without saying."
-    amounts = [{each for each in amounts_of(x) if each.number != "1" and each.text != "daily"} for x in (a, b)]
-    every: list[set[object]] = [set(amounts_of(text)) for text in (a, b)]
-    if any(lone := [set[object](amounts[i]) - every[1 - i] for i in (0, 1)]):
+    every = [list(amounts_of(text)) for text in (a, b)]
+    telling = [{each for each in amounts if each.number != "1" and each.text != "daily"} for amounts in every]
+    if any(lone := [set[object](telling[i]) - set(every[1 - i]) for i in (0, 1)]):
         yield Clash("quantity", "amount", *map(listed, lone))
     for slot in ("drug", "drug"), ("side", "side"):
         mine, theirs = (facts.get(slot, set()) - {"both"} for facts in (first, second))
@@ -268,11 +268,12 @@ def by_rules(a: str, b: str, cosine: float) -> Relation | _Doubt:
     if wording(a) == wording(b := aligned(a, b)):
         return Relation("same", _SURE, "the same in one spelling")
     apart, facts = _unrelated(a, b, cosine), [read_facts(text, default_concept_table()) for text in (a, b)]
-    found, terms = clashes_of(*facts), Clash("term", "term", lone_terms(a, b), lone_terms(b, a))
+    found = clashes_of(*facts)
     both_deny = all(each.get(("negation", "denial")) == {"made"} for each in facts)  # then the scope is what differs
     decisive = [each for each in found if each.kind in _DECISIVE or (both_deny and "denied" in each[2:])]
     if decisive or (added := list(_added(a, b, *facts))) or (apart and cosine < 0.1):
         return apart or Relation("changed", _SURE, _told(a, decisive or [*found, *added]))
+    terms = Clash("term", "term", lone_terms(a, b), lone_terms(b, a))
     if terms.first and terms.second:
         return apart or Relation("changed", 0.85, _told(a, [*found, terms]))
     bar = _BAR + 2 * any(clash.kind != "negation" for clash in found) + bool(terms.first or terms.second)

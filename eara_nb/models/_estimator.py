@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['check_arguments', 'choose_settings', 'Plan', 'check_size', 'PairModel', 'settings_of', 'check_fit', 'result_of',
-           'check_readable', 'Job', 'start_job', 'fit_inputs', 'checkpoints_in', 'alignment_fingerprint', 'check_job']
+           'Job', 'start_job', 'fit_inputs', 'checkpoints_in', 'alignment_fingerprint', 'check_job']
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #94002604
 import inspect
@@ -253,11 +253,6 @@ def result_of(model: PairModel, cache: Cache | None = None) -> FitResult:
     check_arguments(fast=model.fast)
     result = model.result_ if model.__sklearn_is_fitted__() else model._result_before_fit(cache)
     return result.fast if model.fast else result
-
-
-def check_readable(model: PairModel, first: str, second: str) -> None:
-    "Warn if `model` cannot read one pair."
-    warn_of_unreadable(result_of(model).reader.vocabulary, [as_pairs([(first, second)], labelled=False)])
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #e17c8fab
 @dataclass(frozen=True)

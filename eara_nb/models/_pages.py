@@ -18,11 +18,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from ..data._files import PathLike, atomic_file, bundled
+from ..data._pairs import as_pairs
 from ..eara._matrix import FIRST_ENTITY, TYPES, mark_tokens, type_code
 from ..entities._concepts import DRUG
 from ..entities._facts import CLASHES, Facts, clashes, clashes_of
 from ..entities._spans import Span
-from ._estimator import PairModel
+from ._doubts import warn_of_unreadable
+from ._estimator import PairModel, result_of
 from ._findings import Findings, Reading, find
 from ._result import Scores
 from ..paraphrase._terms import Insertion, insert, shift_spans
@@ -266,4 +268,5 @@ class Explanation:
 # %% ../../nbs/9_tools/02_pages.ipynb #157a65da
 def explain(model: PairModel, first: str, second: str) -> Explanation:
     "What `model` saw in one pair."
+    warn_of_unreadable(result_of(model).reader.vocabulary, [as_pairs([(first, second)], labelled=False)])
     return Explanation(find(model, first, second))

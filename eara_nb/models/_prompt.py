@@ -39,7 +39,6 @@ from eara_nb.models._estimator import (
     Plan,
     check_arguments,
     check_job,
-    check_readable,
     check_size,
     checkpoints_in,
     fit_inputs,
@@ -426,7 +425,6 @@ class PromptModel(PairModel):
 
     def explain(self, sentence1: str, sentence2: str) -> Explanation:
         "What the model saw in one pair, and its answer. It shows itself in Jupyter."
-        check_readable(self, sentence1, sentence2)
         return explain(self, sentence1, sentence2)
 
     def evaluate(self, X: Any, y: Any = None, *, training: Any = None) -> dict[str, Any]:

@@ -30,7 +30,6 @@ from eara_nb.models._estimator import (
     Plan,
     check_arguments,
     check_job,
-    check_readable,
     check_size,
     checkpoints_in,
     fit_inputs,
@@ -234,7 +233,6 @@ class SimilarityModel(PairModel):
 
     def explain(self, sentence1: str, sentence2: str) -> Explanation:
         "What the model saw in one pair, and its score. It shows itself in Jupyter."
-        check_readable(self, sentence1, sentence2)
         return explain(self, sentence1, sentence2)
 
     def evaluate(self, X: Any, y: Any = None, *, training: Any = None) -> dict[str, Any]:

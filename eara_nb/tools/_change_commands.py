@@ -85,10 +85,11 @@ def _compare(args: Namespace) -> None:
     import pandas as pd
 
     from eara_nb.data._output import table_output
+    from eara_nb.models._inputs import texts_of
 
     def relate(pairs: pd.DataFrame) -> pd.DataFrame:
-        found = comparer(list(zip(pairs["sentence1"], pairs["sentence2"], strict=True))) if len(pairs) else []
-        return pd.DataFrame(found, columns=_ADDED).round(6)
+        found = comparer(texts_of(pairs)) if len(pairs) else []
+        return pd.DataFrame(found, columns=_ADDED)
 
     (chunks, at_risk), comparer = chunks_of(args), _open_comparer(args)
     with table_output(args.out, args.overwrite, [at_risk]) as write:
