@@ -61,6 +61,9 @@ abb2d4cd84ee98f1f70ed5ac88171c1fc5c524afde40b575e185b4da2b9248fb background_pair
 1c82f7fa4d77796dbb9ad89ea29ef3f79d8c45fa3e93b89c9cdc87cd63ded78e population_pairs.txt
 56180734bfaea16d0eef7b82b7af264b4aecdca356e96ab5db3ae85d23e98e0b study_design_pairs.txt
 
+ehr-rel babylonhealth/EHR-Rel/379b39efa17b7769e5d41f7b1b689e40dbe50efc
+f27d4aedbbf95f5aad6eb42f9a1687d7d30c42a914014187bbc9ec1090cf172d EHR-RelB.tsv
+
 healthver sarrouti/HealthVer/b20ac99ceed62f5264a319fa25a854df1668d85b/data
 6f8ea31cbcf2ea5a2d3c82d65587d66e96de4f70e72642bbf7f61fec6ef8a93a healthver_dev.csv
 cf457d2dcddd7a736408082d0037527884f7ca3bda06729e1da5ec9e3b135819 healthver_test.csv
@@ -124,6 +127,9 @@ symptom-ontology DiseaseOntology/SymptomOntology/7a295d9856d8ce1af613e5b53b6af84
 
 trial-word-counts facebookresearch/Clinical-Trial-Parser/03ea0d3f5efe7d1bee713d05bb026201230d9409/data/embedding
 aa5f3925837d8f5eea5b358e6bc1eadae3f994a0ec0f655e8dd17a6a985f267b word_embeddings.freq.gz
+
+umnsrs andrefs/punuy-datasets/4e8c1d740ef859b1f03cf61032422dac93ed0c5f/profiles/umnsrs
+63f195471d6d2fa94aa2b178f27a6b86a4bf8711c645d46b5fb515da0ee2d3c0 sim.part.json
 
 wiktionary
 87e17a2eca028be9b3503f748648db41cc5b8214815bc62be68b8c344eb18e99 en-2023.jsonl.gz
@@ -212,6 +218,11 @@ def _ebmsass() -> pd.DataFrame:
     return pd.concat(_without_header(f"ebmsass/{k}_pairs.txt", f"{k}-", "pair").assign(kind=k) for k in kinds)
 
 
+def _terms(file: str, *columns: str) -> pd.DataFrame:
+    table = read_table(fetch(file), header=True)[list(columns)].set_axis(["sentence1", "sentence2", "label"], axis=1)
+    return table.assign(id=[str(number) for number in range(1, len(table) + 1)])
+
+
 def _stsb() -> pd.DataFrame:
     splits = ("train", "dev", "test")
     return pd.concat(_without_header(f"stsb/stsb-en-{s}.csv", f"{s}-").assign(split=s) for s in splits)
@@ -278,6 +289,8 @@ _READERS: dict[str, Callable[[], pd.DataFrame]] = {
     "healthver": _healthver,
     "check-covid": _check_covid,
     "mts-dialog-scores": _mts_dialog_scores,
+    "ehr-rel": lambda: _terms("ehr-rel/EHR-RelB.tsv", "snomed_label_1", "snomed_label_2", "mean_rating"),
+    "umnsrs": lambda: _terms("umnsrs/sim.part.json", "term1", "term2", "value"),
     "sample": lambda: read_pairs(bundled("sample/similarity.csv")),
     "sample-nli": lambda: read_pairs(bundled("sample/inference.csv")),
 }
@@ -295,9 +308,9 @@ def _one_split(pairs: pd.DataFrame, name: str, split: str) -> pd.DataFrame:
 def load_dataset(name: str, split: str | None = None) -> pd.DataFrame:
     """A benchmark set or a bundled sample, whole or one `split` of it, in the shape that `read_pairs` gives.
 
-    The names are biosses, ebmsass, stsb, mqp, healthver, check-covid, mts-dialog-scores, sample and sample-nli. Every
-    set has an `id` column; some have `split` and `group`. Files come from the folder that `EARA_DATA` names, or are
-    downloaded once.
+    The names are biosses, ebmsass, stsb, mqp, healthver, check-covid, mts-dialog-scores, ehr-rel, umnsrs, sample and
+    sample-nli. Every set has an `id` column; some have `split` and `group`. Files come from the folder that
+    `EARA_DATA` names, or are downloaded once.
     """
     if name not in _READERS:
         raise InputError(f"There is no data set named {name!r}. Choose from: {', '.join(DATASETS)}.")

@@ -425,14 +425,14 @@ def _groups(rows: Sequence[Row], encoder: Encoder) -> Iterator[tuple[list[int], 
 
 # %% ../../nbs/7_engine/02_forward.ipynb #d1ccc083
 class FrozenLayers:
-    "Each row's states after an encoder's first `count` layers, which must not change. It keeps 256 MB at most."
+    "Each row's states after an encoder's first `count` layers, which must not change. It keeps 1 GB at most."
 
     def __init__(self, count: int) -> None:
-        self.count, self._known, self._room = count, dict[tuple[int, ...], Tensor](), 2**26
+        self.count, self._known, self._room = count, dict[tuple[int, ...], Tensor](), 2**28
 
     @torch.no_grad()
     def states(self, encoder: Encoder, rows: Sequence[Row]) -> Tensor:
-        "`(tokens, width)`, for single sentences that are sorted by length."
+        "`(tokens, width)`, for rows that are sorted by length. Their ids must settle their segments."
         keys, fresh = [tuple(row.ids) for row in rows], {}
         if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in self._known}:
             batches = collate_group(list(new.values()), encoder.device)
@@ -454,7 +454,7 @@ def encode(
     parts, starts, filled = [], [0] * len(rows), 0
     measured = torch.zeros((), device=encoder.device)
     for group, batches in _groups(rows, encoder):
-        if frozen:
+        if frozen and frozen.count + focus_only <= len(encoder.layers):  # it takes a layer to pick out the focus
             below, layers = frozen.states(encoder, [rows[i] for i in group]), range(frozen.count, len(encoder.layers))
             states, logits = encoder.through(layers, below, batches, hook.layer if hook else None, focus_only)
         else:
@@ -467,9 +467,11 @@ def encode(
     return Encoded(torch.cat(parts), starts, measured, encoder.pooling)
 
 # %% ../../nbs/7_engine/02_forward.ipynb #1587a61f
-def encode_focus(encoder: Encoder, rows: Sequence[Row], hook: AttentionHook | None = None) -> tuple[Tensor, Tensor]:
+def encode_focus(
+    encoder: Encoder, rows: Sequence[Row], hook: AttentionHook | None = None, frozen: FrozenLayers | None = None
+) -> tuple[Tensor, Tensor]:
     "The state at each row's focus, `(rows, width)` and in order, and the mean of the hook's values."
-    states, starts, measured, _ = encode(encoder, rows, focus_only=True, hook=hook)
+    states, starts, measured, _ = encode(encoder, rows, focus_only=True, hook=hook, frozen=frozen)
     return states.index_select(0, torch.tensor(starts).to(states.device, non_blocking=True)), measured
 
 

@@ -9,8 +9,8 @@ __all__ = ['EVERY', 'PATIENCE', 'History', 'Schedule', 'seeded', 'Task', 'train'
 import json
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -102,10 +102,13 @@ def _training_top(encoder: Encoder, layers: int) -> Iterator[None]:
 
 # %% ../../nbs/7_engine/08_training.ipynb #01258719
 @contextmanager
-def _mixed_precision(encoder: Encoder) -> Iterator[torch.amp.GradScaler]:
+def _tuning(encoder: Encoder, words: Iterable[int], layers: int | None) -> Iterator[None]:
+    # transformers may scale its table of words, or tie it to others, so there the whole of it is trained.
+    whole = nullcontext() if encoder.shape.config else _training_words(encoder, words)
     encoder.half_type = half_type(encoder.device)
     try:
-        yield torch.amp.GradScaler(encoder.device.type, enabled=encoder.half_type == torch.float16)
+        with _training_top(encoder, layers) if layers else whole:
+            yield
     except torch.OutOfMemoryError:
         raise InputError(
             "The GPU ran out of memory. Lower batch_size or max_length, or take a smaller backbone."
@@ -114,11 +117,16 @@ def _mixed_precision(encoder: Encoder) -> Iterator[torch.amp.GradScaler]:
         encoder.half_type = None
 
 
+def _encoders(network: nn.Module) -> list[Encoder]:
+    return [part for part in network.children() if isinstance(part, Encoder)]
+
+
 def _optimizer(network: nn.Module, schedule: Schedule) -> torch.optim.AdamW:
     groups: dict[tuple[float, float], list[Tensor]] = {}
-    words = set(cast(Encoder, network.encoder).word_table().parameters())
-    for name, weight in network.named_parameters():
-        rate = None if name.startswith("encoder.") else schedule.head_learning_rate
+    words = {weight for encoder in _encoders(network) for weight in encoder.word_table().parameters()}
+    pretrained = {weight for encoder in _encoders(network) for weight in encoder.parameters()}
+    for weight in network.parameters():
+        rate = None if weight in pretrained else schedule.head_learning_rate
         decays = weight.ndim > 1 and weight not in words  # not biases, norms or words
         groups.setdefault((rate or schedule.learning_rate, schedule.weight_decay * decays), []).append(weight)
     return torch.optim.AdamW(
@@ -236,7 +244,7 @@ class Task(NamedTuple):
 
     examples: int
     loss: Callable[[list[int]], Tensor]  # of the examples with these numbers
-    words: Iterable[int]  # the token ids that occur in them
+    words: Collection[int]  # the token ids that occur in them
     validate: Callable[[], float | None] | None = None  # higher is better
 
 # %% ../../nbs/7_engine/08_training.ipynb #40e1e46e
@@ -251,12 +259,11 @@ def train(
     per_epoch = math.ceil(task.examples / schedule.batch_size)
     total = schedule.epochs * per_epoch if schedule.steps is None else schedule.steps
     assert not (encoder.shared and total), "training would change the backbone's own weights"
-    layers = schedule.tuned_layers
-    # transformers may scale its table of words, or tie it to others, so there the whole of it is trained.
-    whole = nullcontext() if encoder.shape.config else _training_words(encoder, task.words)
-    tuning = _training_top(encoder, layers) if layers else whole
 
-    with tuning, _mixed_precision(encoder) as scaler:
+    with ExitStack() as stack:
+        for each in _encoders(network):
+            stack.enter_context(_tuning(each, task.words, schedule.tuned_layers))
+        scaler = torch.amp.GradScaler(encoder.device.type, enabled=encoder.half_type == torch.float16)
         weights: dict[str, Tensor] = {name: w for name, w in network.named_parameters() if w.requires_grad}
         optimizer = _optimizer(network.train(), schedule)
         rates = [group["lr"] for group in optimizer.param_groups]

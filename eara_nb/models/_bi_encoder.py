@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from ..data._files import Cache
 from ..data._metrics import Floats
 from ..eara._matrix import CODES, FIRST_ENTITY
-from ..encoder._forward import AttentionHook, Encoder, FrozenLayers, by_length, encode
+from ..encoder._forward import AttentionHook, Encoder, by_length, encode
 from ..encoder._tokens import Pieces, Row, Vocabulary, single_row
 from ..entities._concepts import ConceptTable
 from ..entities._facts import CLASHES, Facts, clashes
@@ -134,7 +134,6 @@ class BiEncoder(Network):
     "Encodes each sentence alone, and scores by a linear head over what the two share."
 
     reads_order, reads_types = False, True
-    frozen: tuple[str, int] | None = None  # the backbone's revision, and how many lower layers are still its own
     centre: Tensor
     spread: Tensor
     head: Tensor
@@ -222,16 +221,7 @@ def _features(
 ) -> tuple[Tensor, Tensor]:
     read = _sentences(network, pairs, cache or Cache())
     rows = list(dict.fromkeys(each.row for pair in read for each in pair))
-    frozen = None
-    if cache and (lower := network.frozen):  # a layer's type tells the fast mode's from the plain one's
-        frozen = cache.get(
-            lambda: FrozenLayers(lower[1]),
-            "frozen",
-            lower,
-            type(network.encoder.layers[0].up),
-            network.encoder.half_type,
-        )
-    encoded = encode(network.encoder, rows, hook=hook, frozen=frozen)
+    encoded = encode(network.encoder, rows, hook=hook, frozen=network.lower_layers(cache))
     start_of = dict(zip(rows, encoded.starts, strict=True))
     groups, parts = list(by_length([max(len(a.owners), len(b.owners)) for a, b in read], 2048)), []
     for group in groups:  # pairs of like length pad each other least

@@ -55,7 +55,8 @@ class Cloze(Network):
     def forward(
         self, pairs: Sequence[Pair], hook: AttentionHook | None = None, cache: Cache | None = None
     ) -> tuple[Tensor, Tensor]:
-        states, measured = encode_focus(self.encoder, [self.rows(pair)[0] for pair in pairs], hook)
+        rows = [self.rows(pair)[0] for pair in pairs]
+        states, measured = encode_focus(self.encoder, rows, hook, self.lower_layers(cache))
         return self.labels(self.norm(self.activation(self.dense(states)))), measured
 
 # %% ../../nbs/3_models/06_prompt_network.ipynb #fcbf1780

@@ -41,7 +41,7 @@ from ..encoder._training import seeded
 from ..entities._tagger import Tagger, default_tagger
 from ._doubts import unreadable_rows, warn_of_unreadable
 from ._inputs import Network, Pair, Reader, Texts, outputs_of, source_of, texts_of, warn_of_cuts
-from ._result import Classes, FitResult, Provenance, Scores, Settings, Source, reader_for
+from ._result import Classes, FitResult, Provenance, Scores, Settings, Source, reader_for, stated
 from ..paraphrase._glossary import Glossary, default_glossary
 from ..retrieval._index import Index
 
@@ -276,6 +276,16 @@ class Job(Generic[_Settings]):
         "`(pairs, outputs)`, as the fitted model would compute them."
         return np.asarray(outputs_of([network], self.reader, texts, self.settings.symmetric, self.cache)[0][0])
 
+    @property
+    def frozen(self) -> tuple[str, int] | None:
+        "The layers that give the same states at every step, so that a CPU need compute them only once."
+        settings, shape = self.settings, self.backbone.shape
+        count = shape.layers
+        if settings.tunes:
+            count = min(count - (settings.tuned_layers or count), self.hook.layer if self.hook else count)
+        steady = settings.dropout == 0 and not shape.config and self.device.type == "cpu"
+        return (self.backbone.revision, count) if steady and count > 0 else None
+
     def seed(self, fold: int) -> int:
         "A seed that no other fold has, of this fit or of one with another seed."
         return self.provenance.seed * self.settings.folds + fold
@@ -362,7 +372,7 @@ def check_job(
         groups = list(map(str, pairs.get("group", [])))
         facts = {
             "data": [{"rows": made.rows, "sha256": made.sha256}, pairs_hash(held), groups],
-            "settings": [made.method, made.seed, asdict(job.settings), plan.template, *own],
+            "settings": [made.method, made.seed, stated(job.settings), plan.template, *own],
             "label words": plan.words or None,
             "backbone": [made.backbone.revision, made.head and made.head.revision],
             "word lists": [made.tagger, made.glossary],

@@ -23,7 +23,7 @@ from ..data._metrics import Floats, pearson
 from ..data._pairs import where
 from ..eara._matrix import PAPER_TYPES, TYPES, mark_tokens
 from ..encoder._alignment import with_types
-from ..encoder._forward import AttentionHook, Encoder
+from ..encoder._forward import AttentionHook, Encoder, FrozenLayers
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._spans import TaggerLike, checked_spans
 from ..paraphrase._terms import GlossaryLike, Insertion, bridges, checked_insertions, insert, shift_spans
@@ -93,6 +93,7 @@ class Network(nn.Module):
     prefixes = ("", "")  # what stands before each sentence in its row
     reads_order = True  # swapping the sentences can change the output
     reads_types = False  # the output depends on entity types, so scoring needs the tagger
+    frozen: tuple[str, int] | None = None  # the backbone's revision, and how many lower layers are still its own
 
     def __init__(self, encoder: Encoder, vocabulary: Vocabulary, max_length: int) -> None:
         super().__init__()
@@ -108,6 +109,13 @@ class Network(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         "Outputs as `(pairs, outputs)`, and the mean of the hook's values."
         raise NotImplementedError
+
+    def lower_layers(self, cache: Cache | None) -> FrozenLayers | None:
+        "The states after the `frozen` layers, which all networks with this `cache` share."
+        if not cache or not (frozen := self.frozen):
+            return None
+        mode = type(self.encoder.layers[0].up), self.encoder.half_type  # the fast mode's states are its own
+        return cache.get(lambda: FrozenLayers(frozen[1]), "frozen", frozen, *mode)
 
     def cuts(self, pair: Pair) -> bool:
         "Whether `pair` is too long."

@@ -153,7 +153,7 @@ def _task(
     examples, targets = job.read(network, texts_of(pairs)), labels.targets(pairs)
 
     def loss(batch: list[int]) -> Tensor:
-        logits, misalignment = network.forward([examples[i] for i in batch], job.hook)
+        logits, misalignment = network.forward([examples[i] for i in batch], job.hook, job.cache)
         return prompt_loss(logits, network.tensor(targets[batch])) + job.settings.align_weight * misalignment
 
     def validate() -> float | None:
@@ -216,6 +216,7 @@ def _fit(
     with seeded(made.seed):
         network = cloze_network(job.backbone.encoder(settings.dropout), job.backbone.vocabulary, settings, made, prompt)
         network.to(job.device).start(weights)
+        network.frozen = job.frozen
         check_job(job, model, plan, network, pairs, held)
         if settings.folds == 1:
             task = _task(job, network, labels, pairs, held)

@@ -39,13 +39,15 @@ class SimilaritySettings(Settings):
     "The settings of `SimilarityModel`. The defaults are the paper's."
 
     network: Literal["cross", "twin", "coverage"] = "cross"  # a cross-encoder, or a bi-encoder with either head
-    head: Literal["relu", "stock"] = "relu"  # of the cross-encoder
+    head: Literal["relu", "stock", "authors"] = "relu"  # of the cross-encoder
     folds: PositiveInt = 5  # cross-encoders vote, and bi-encoders are averaged
     neighbours: PositiveInt = 1
     pooling: Pooling = "cls"  # of the retriever
     concepts: bool = True  # in the bi-encoder, with alignment, two names of one concept match in full
     clashes: bool = True  # the bi-encoder minds a clash of dose, side, negation and the like
     retrieved_weight: NonNegativeFloat = 1.0  # in the bi-encoder's loss, of the retrieved pairs
+    retrieved_score: Literal["shared", "constant", "second"] = "shared"  # how the cross-encoder makes s_r
+    neighbours_by: Literal["nearness", "chance"] = "nearness"  # chance is a control
 
     @property
     def bi_encoder(self) -> bool:
@@ -79,7 +81,8 @@ class CrossEncoder(Network):
 
     def __init__(self, encoder: Encoder, vocabulary: Vocabulary, max_length: int, head: str, family: str) -> None:
         super().__init__(encoder, vocabulary, max_length)
-        self.stock = head == "stock"
+        self.stock, self.floored = head != "relu", head == "authors"
+        self.second: Encoder | None = None  # only in training
         self.dense, self.score = nn.Linear(encoder.shape.width, encoder.shape.width), nn.Linear(encoder.shape.width, 1)
         self.activation = nn.Tanh() if self.stock and family != "distilbert" else nn.ReLU()
 
@@ -89,13 +92,23 @@ class CrossEncoder(Network):
     def forward(
         self, pairs: Sequence[Pair], hook: AttentionHook | None = None, cache: Cache | None = None
     ) -> tuple[Tensor, Tensor]:
-        states, measured = encode_focus(self.encoder, [self.rows(pair)[0] for pair in pairs], hook)
-        return self.score(self.encoder.dropout(self.activation(self.dense(states)))), measured
+        return self.through(self.encoder, pairs, hook, cache)
+
+    def through(
+        self, encoder: Encoder, pairs: Sequence[Pair], hook: AttentionHook | None, cache: Cache | None
+    ) -> tuple[Tensor, Tensor]:
+        rows = [self.rows(pair)[0] for pair in pairs]
+        states, measured = encode_focus(encoder, rows, hook, self.lower_layers(cache))
+        scores = self.score(encoder.dropout(self.activation(self.dense(states))))
+        return scores.relu() if self.floored else scores, measured
 
     def start(self, backbone: Backbone, labels: Floats) -> Tensor:
         "Set the head's first weights, and return the labels on the scale to train on."
         if self.stock and backbone.pooler and backbone.family == "bert":
             self.dense.load_state_dict(backbone.pooler)
+        if self.floored:  # a score below zero has no gradient, so a head that began there would never learn
+            nn.init.ones_(self.score.bias)
+            labels = labels - min(0, labels.min())
         # The paper trains on the labels as they are, up to 5. A new head would never climb to 100, so those are shrunk.
         return self.tensor(labels * (5 / max(5, np.abs(labels).max())))
 
@@ -155,14 +168,30 @@ def _task(
     return Task(len(rows), loss, network.words(pairs), validate if held else None)
 
 # %% ../../nbs/3_models/04_recipes.ipynb #ef613a8c
+def _with_retrieved(
+    job: Job[SimilaritySettings], network: CrossEncoder, own: list[Pair], retrieved: list[Pair]
+) -> tuple[Tensor, Tensor]:
+    "The scores of `own` and then of `retrieved`, and the mean misalignment of those that are trained on."
+    if job.settings.retrieved_score == "shared" or not retrieved:
+        return network.forward([*own, *retrieved], job.hook, job.cache)
+    scores, misalignment = network.forward(own, job.hook, job.cache)
+    if network.second:
+        others, theirs = network.through(network.second, retrieved, job.hook, job.cache)
+        misalignment = torch.lerp(misalignment, theirs, len(retrieved) / (len(own) + len(retrieved)))
+    else:
+        with torch.no_grad():
+            others, _ = network.forward(retrieved, None, job.cache)
+    return torch.cat([scores, others]), misalignment
+
+
 def _cross_encoder_loss(
-    job: Job[Settings], network: CrossEncoder, examples: Examples, rows: list[int]
+    job: Job[SimilaritySettings], network: CrossEncoder, examples: Examples, rows: list[int]
 ) -> Callable[[list[int]], Tensor]:
     pairs, targets = job.read(network, examples.at(rows)), network.start(job.backbone, examples.labels[rows])
 
     def loss(batch: list[int]) -> Tensor:
         retrieved = [pair for i in batch for pair in examples.retrieved[rows[i]]]
-        outputs, misalignment = network.forward([*(pairs[i] for i in batch), *retrieved], job.hook)
+        outputs, misalignment = _with_retrieved(job, network, [pairs[i] for i in batch], retrieved)
         scores, others = outputs[: len(batch), 0], outputs[len(batch) :].view(len(batch), -1) if retrieved else None
         gold = targets.index_select(0, network.tensor(batch).long())
         return eara_loss(scores, gold, others, misalignment, job.settings.align_weight)
@@ -182,8 +211,12 @@ def train_cross_encoders(job: Job[SimilaritySettings], examples: Examples, parts
     for fold, (rows, held) in enumerate(parts):
         with seeded(job.seed(fold)):
             network = pretrained_network(job)
+            network.frozen = job.frozen
+            if job.settings.retrieved_score == "second" and examples.retrieved[0]:
+                network.second = job.backbone.encoder(job.settings.dropout).to(job.device)
             task = _task(job, network, examples, rows, held, _cross_encoder_loss(job, network, examples, rows))
             history.append(train(network, task, job.settings, job.title(fold), job.checkpoint(fold)))
+        network.second = None
         networks.append(network)
         measured = held if len(parts) > 1 else rows + held
         outputs[measured] = job.outputs(network, examples.at(measured))[:, 0]
@@ -225,21 +258,11 @@ def _bi_encoder_loss(
     return loss
 
 # %% ../../nbs/3_models/04_recipes.ipynb #4afc6270
-def _frozen(job: Job[SimilaritySettings]) -> tuple[str, int] | None:
-    "The layers that give the same states at every step, so that a CPU need compute them only once."
-    settings, shape = job.settings, job.backbone.shape
-    count = shape.layers
-    if settings.tunes:
-        count = min(count - (settings.tuned_layers or count), job.hook.layer if job.hook else count)
-    steady = settings.dropout == 0 and not shape.config and job.device.type == "cpu"
-    return (job.backbone.revision, count) if steady and count > 0 else None
-
-
 def train_bi_encoder(job: Job[SimilaritySettings], examples: Examples, parts: Parts) -> Trained:
     "Tune a bi-encoder in `parts`, unless the settings give it no steps, and fit its head."
     network, count, history = pretrained_network(job), len(examples.retrieved), []
     held, labels = list(range(count, len(examples.texts))), examples.labels[:count]
-    mean, spread, network.frozen = float(labels.mean()), float(labels.std()), _frozen(job)
+    mean, spread, network.frozen = float(labels.mean()), float(labels.std()), job.frozen
     gold, pairs = (labels - mean) / spread, job.read(network, examples.texts[:count])
     untouched = features_of(network, pairs, job.cache)
     features = untouched.copy()

@@ -45,6 +45,7 @@ from ._estimator import check_arguments, settings_of
 from ._prompt import PromptModel, prompt_network
 from ._recipes import similarity_network
 from eara_nb.models._result import (
+    OPTIONAL_SETTINGS,
     Classes,
     FitResult,
     Head,
@@ -56,6 +57,7 @@ from eara_nb.models._result import (
     Source,
     model_card,
     reader_for,
+    stated,
 )
 from ._similarity import SimilarityModel
 from ..paraphrase._glossary import Glossary
@@ -152,7 +154,9 @@ def _own_shape(kind: type[SimilarityModel | PromptModel], classes: bool) -> Any:
     labels: dict[str, Any] = {"scale": two, "bands": bands, "baseline": str | None}
     if classes:
         labels = {"classes": list[Label], "majority": Label}
-    settings = record_shape(get_type_hints(type(kind._recipes["default"]), include_extras=True), closed=True)
+    hints = get_type_hints(type(kind._recipes["default"]), include_extras=True)
+    optional = {name: NotRequired[hints[name]] for name in hints.keys() & OPTIONAL_SETTINGS}
+    settings = record_shape(hints | optional, closed=True)
     about = {"recipe": _one_of(kind._recipes), "settings": settings}
     if kind is PromptModel:
         head = get_type_hints(Head) | {"activation": NotRequired[_one_of(HEAD_ACTIVATIONS)]}
@@ -288,7 +292,7 @@ def _model_of(result: FitResult) -> SimilarityModel | PromptModel:
         "alignment": _unsaved_alignment if made.own_alignment else made.tagger is not None,
         "tagger": result.reader.tagger,
         "paraphrases": result.reader.glossary or False,
-        "settings": asdict(result.settings),
+        "settings": stated(result.settings),
         "seed": made.seed,
     }
     if prompt is None:

@@ -23,17 +23,14 @@ from matplotlib.axes import Axes
 
 from eara_nb.study._catalogue import (
     EARA,
-    ENTITY_COUNTS,
     FINE_TUNING,
     MASKED,
     NEITHER,
     NO_ALIGNMENT,
     NO_RETRIEVAL,
     PARTS,
-    QUERY_WORDS,
     SIZES,
     SPELLING,
-    WORDS,
 )
 from ._cross_validation import EXPLAINED, PLAIN
 from eara_nb.study._exhibits import (
@@ -50,6 +47,7 @@ from eara_nb.study._exhibits import (
     ticks,
     used,
 )
+from ._probes import ENTITY_COUNTS, QUERY_WORDS, WORDS
 
 # %% ../../nbs/8_studies/08_paper_exhibits.ipynb #6dd7fbb9
 ARMS, BOTH, CLINICAL = [EARA, NO_RETRIEVAL, NO_ALIGNMENT, NEITHER], "gain from both parts", ("n2c2", "BlueBERT")

@@ -102,14 +102,19 @@ def check_kind(kind: str, **arguments: object) -> None:
 # %% ../../nbs/8_studies/01_protocols.ipynb #c61c75d9
 @dataclass(frozen=True, eq=False)
 class OutOfFold:
-    "Row i is in fold i mod `folds`. `group` names a column whose rows stay together, or is `'sentence'`."
+    """Row i is in fold i mod `folds`. `group` names a column whose rows stay together, or is `'sentence'`.
+
+    `validation` is set aside from each training part, as in `Holdout`.
+    """
 
     data: Source
     folds: int = 5
     group: str | None = None
+    validation: float | None = None
 
     def __post_init__(self) -> None:
         check_kind("a whole number", folds=self.folds)
+        check_kind("pairs, a share or a count", validation=self.validation)
         check_kind("a column's name", group=self.group)
 
     def splits(self, seed: int, cache: Cache | None = None) -> list[Split]:
@@ -119,7 +124,8 @@ class OutOfFold:
         for number in range(self.folds):
             train = pairs[fold != number]
             train.attrs["source"] = f"{pairs.attrs.get('source', 'The data')} without fold {number + 1}"
-            splits.append(Split(train, pairs[fold == number]))
+            train, held = _set_aside(train, self.validation, self.group, cache) if self.validation else (train, None)
+            splits.append(Split(train, pairs[fold == number], held))
         return splits
 
 # %% ../../nbs/8_studies/01_protocols.ipynb #bb4526fd

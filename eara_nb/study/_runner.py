@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import product
 from pathlib import Path
@@ -46,7 +46,7 @@ from ..entities._tagger import default_tagger
 from ..models._estimator import alignment_fingerprint, check_fit, result_of, settings_of
 from ..models._inputs import Reader, texts_of
 from ..models._prompt import PromptModel
-from ..models._result import Classes
+from ..models._result import Classes, stated
 from ..models._similarity import SimilarityModel
 from ..models._storage import Model
 from ..paraphrase._glossary import Glossary, default_glossary
@@ -116,7 +116,7 @@ def made_from(model: Estimator, pairs: pd.DataFrame, cache: Cache | None = None)
             values["model"] = [made_from(untrained, pairs, cache), METHOD_VERSIONS["bi-encoder"]]
     else:
         fit = check_fit(model, pairs)
-        values |= {"settings": asdict(settings_of(model)), "backbone": fit.backbone}
+        values |= {"settings": stated(settings_of(model)), "backbone": fit.backbone}
         values["tagger"] = model.alignment is not False and model.tagger
         if callable(model.alignment):
             values["alignment"] = [alignment_fingerprint(model, pairs), getattr(model.alignment, "resources", None)]
@@ -125,7 +125,7 @@ def made_from(model: Estimator, pairs: pd.DataFrame, cache: Cache | None = None)
         if _method_of(model) == "prompt":
             values["companion"] = fit.sentence_encoder or False
         if fit.frozen:
-            values |= {"frozen": True, "settings": asdict(fit.settings)}
+            values |= {"frozen": True, "settings": stated(fit.settings)}
     cache = cache or Cache()
     for name in values.keys() & _CONTENTS.keys():
         values[name] = cache.get(partial(_CONTENTS[name], values[name]), "contents", name, values[name])
@@ -147,11 +147,13 @@ class Probe(NamedTuple):
     """`observe(model, split)` gives named columns, with an entry for each test row, and perhaps a `picture`.
 
     `measures(columns, trial)` turns those columns into figures for the summary. Raise `version` when `observe` changes.
+    If `cached`, `observe` is also given the run's cache.
     """
 
-    observe: Callable[[Any, Split], Mapping[str, Any]]
+    observe: Callable[..., Mapping[str, Any]]
     measures: Callable[[Any, Any], Mapping[str, Any]]
     version: int = 1
+    cached: bool = False
 
 
 def _predictions(model: Estimator, pairs: pd.DataFrame, cache: Cache, uncertainty: bool) -> dict[str, Any]:
@@ -230,7 +232,9 @@ class Run:
                 "also": {
                     name: _predictions(model, pairs, cache, uncertainty=False) for name, pairs in split.also.items()
                 },
-                "probes": {name: probe.observe(model, split) for name, probe in self.probes.items()},
+                "probes": {
+                    name: probe.observe(model, split, *[cache] * probe.cached) for name, probe in self.probes.items()
+                },
                 "seconds": seconds | {"all": time.perf_counter() - start},
                 "threads": torch.get_num_threads(),
             }
