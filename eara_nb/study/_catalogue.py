@@ -11,45 +11,28 @@ __all__ = ['GATED', 'MINILM', 'BERT', 'BIOBERT', 'BLUEBERT', 'EARA', 'NO_RETRIEV
 # %% ../../nbs/8_studies/06_catalogue.ipynb #6a70c954
 import math
 import os
-import re
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
-import torch
-from numpy.typing import NDArray
-from scipy.spatial.distance import cdist, pdist
-from sklearn.linear_model import RidgeCV
-from sklearn.manifold import TSNE
-from torch import Tensor
 
 from ..data._datasets import fetch
 from ..data._files import InputError, PathLike
-from ..data._metrics import Floats
 from ..data._pairs import numeric_labels, read_pairs
-from ..eara._matrix import FIRST_ENTITY, PAPER_TYPES, SEPARATOR, START, entity_matrix, target_attention
 from ..encoder._backbones import load_backbone
-from ..encoder._forward import AttentionHook, Batch, encode, layer_means
-from ..entities._spans import Span
-from ..entities._tagger import default_tagger
-from ..models._estimator import result_of
-from ..models._inputs import Network, Pair, Reader, texts_of
 from ..models._prompt import MASKED_MODEL, PromptModel
 from ..models._similarity import SimilarityModel
 from ..paraphrase._glossary import Glossary, default_glossary
 from ._baselines import Baseline
 from ._controls import MaskedTagger, ShuffledTagger, WrongGlossary, split_by_term
 from ._cross_validation import EXPLAINED, PLAIN
-from ._probes import ENTITIES, INSIDE, NETWORKS, RETRIEVED, explained
-from ._protocols import Draws, Holdout, OutOfFold, Rows, Split, load_pairs, some_rows
-from ._runner import Estimator, Probe, Search, Study, variant, with_settings
-from ._summaries import Measure, Trial, mean_of, score_measures
+from ._probes import ENTITIES, INSIDE, NETWORKS, RETRIEVED, TWENTY, explained
+from ._protocols import Draws, Holdout, OutOfFold, Rows, load_pairs, some_rows
+from ._runner import Estimator, Search, Study, variant, with_settings
 
 # %% ../../nbs/8_studies/06_catalogue.ipynb #352455b6
 @dataclass(frozen=True)
@@ -258,7 +241,7 @@ def _readings(options: Options) -> Study:
         | {SPELLING: Baseline(SPELLING)},
         backbones=options.backbones or options.by_size([MINILM], [BERT], [BERT]),
         comparisons={reading: (reading, plain[READINGS[reading]["head"]]) for reading in READINGS},
-        probes={"retrieved": RETRIEVED},
+        probes={"retrieved": RETRIEVED, "twenty": TWENTY},
     )
 
 
@@ -297,7 +280,7 @@ def _controls(options: Options) -> Study:
         seeds=range(options.by_size(2, 3, 10)),
         comparisons={name: pair for name, pair in PARTS.items() if NO_ALIGNMENT not in pair}
         | {"nearness": (EARA, RANDOM), "true types": (EARA, SHUFFLED), "the reading": (EARA, FIRST_READING)},
-        settings={name: {"epochs": 2, "batch_size": 10} for name in second if options.size == "cpu"},
+        settings={name: {"epochs": 3, "batch_size": 10} for name in second if options.size == "cpu"},
     )
 
 # %% ../../nbs/8_studies/06_catalogue.ipynb #2075c486
@@ -409,11 +392,15 @@ def _term_schedule(options: Options, k: int) -> dict[str, Any]:
 def _terms(options: Options, sizes: Sequence[int], backbone: str) -> Study:
     sets, settings, glossaries = {}, {}, _glossaries(options)
     for name, pairs, test in (_pairs(name, options) for name in ["ehr-rel", "umnsrs"][: 1 if options.data else 2]):
-        train, test = split_by_term(pairs) if test is None else (pairs, test)
+        needs = {k: 2 * k for k in SIZES} if sizes[0] in SIZES else {k: k for k in sizes}  # Table 4 has no validation
+        needs = {k: need for k, need in needs.items() if need <= len(pairs) / (3 if test is None else 1)}
+        train, test = split_by_term(pairs, max(needs.values(), default=1)) if test is None else (pairs, test)
         test, scale = some_rows(test, options.by_size(50, None, None)), (pairs["label"].min(), pairs["label"].max())
-        for k in (k for k in options.by_size(sizes[:1], sizes, sizes) if k * (1 + (k <= SIZES[-1])) <= len(train)):
-            sets[f"{name} {k}"] = Draws(train, k, test, validation=k <= SIZES[-1])
+        for k in (k for k in options.by_size(sizes[:1], sizes, sizes) if k in needs):
+            sets[f"{name} {k}"] = Draws(train, k, test, validation=k in SIZES)
             settings[f"{name} {k}"] = _term_schedule(options, k) | {"scale": scale}
+    if not sets:
+        raise InputError(f"{name} has too few pairs to draw {sizes[0]} from, and test on the others.")
     model = PromptModel(recipe="paper", settings={"symmetric": False}, device=options.device, verbose=options.verbose)
     explainers = {PLAIN: False, **glossaries, WRONG: WrongGlossary(glossaries[EXPLAINED])}
     arms = {arm: variant(model, paraphrases=explainer) for arm, explainer in explainers.items()}

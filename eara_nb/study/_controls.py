@@ -72,7 +72,8 @@ class WrongGlossary:
         return {**self.glossary.resources, "exchanged": "by length"}
 
 # %% ../../nbs/8_studies/18_controls.ipynb #ebaabe5a
-def split_by_term(pairs: pd.DataFrame, share: float = 0.38) -> tuple[pd.DataFrame, pd.DataFrame]:
-    "Pairs to learn from and pairs to test on, with no term in common. About `share` of the terms are the test's."
-    tested = pairs[["sentence1", "sentence2"]].map(lambda term: zlib.crc32(term.casefold().encode()) / 2**32 < share)
-    return pairs[~tested.any(axis=1)], pairs[tested.all(axis=1)]
+def split_by_term(pairs: pd.DataFrame, needed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    "At least `needed` pairs to learn from, and all the pairs that have no term in common with them."
+    places = pairs[["sentence1", "sentence2"]].map(lambda term: zlib.crc32(term.casefold().encode()))
+    cut = places.max(axis=1).nsmallest(needed).max()
+    return pairs[places.max(axis=1) <= cut], pairs[places.min(axis=1) > cut]
