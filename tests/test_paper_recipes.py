@@ -14,9 +14,10 @@ from sampling import cases
 from torch import nn
 from torch.nn import functional as F
 
-from eara_nb import PromptModel, SimilarityModel, load_dataset, tag
+from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model, tag
 from eara_nb.eara._matrix import PAPER_TYPES
 from eara_nb.models import _recipes
+from eara_nb.models._estimator import Job
 
 RATE, EPOCHS, BATCH = 1e-3, 2, 5
 SETTINGS = {"folds": 1, "epochs": EPOCHS, "learning_rate": RATE, "batch_size": BATCH, "dropout": 0, "symmetric": False}
@@ -32,8 +33,8 @@ def short_pairs(name):
 
 
 def textbook_loop(network, count, loss_of, words, rate=RATE, epochs=EPOCHS):
-    "AdamW with a tenth of the steps as warm-up, linear decay and clipping. Only matrices decay, and `words` does not."
-    decays = {weight: weight.ndim > 1 and weight is not words for weight in network.parameters()}
+    "AdamW with a tenth of the steps as warm-up, linear decay and clipping. Only matrices decay, and `words` do not."
+    decays = {weight: weight.ndim > 1 and weight not in words for weight in network.parameters()}
     groups = [{"params": [w for w in decays if decays[w] == yes], "weight_decay": 0.01 * yes} for yes in (True, False)]
     optimizer, order = torch.optim.AdamW(groups, rate), torch.Generator().manual_seed(0)
     batches = [batch for _ in range(epochs) for batch in torch.randperm(count, generator=order).split(BATCH)]
@@ -63,7 +64,7 @@ def target_of(encoding, pair):
     return torch.tensor(linked).float().softmax(-1)
 
 
-def textbook_eara(toy, head, texts, labels, corpus, alignment):
+def textbook_eara(toy, head, texts, labels, corpus, alignment, reading="shared"):
     "Train, and return the function from a pair to s_p."
     tokenizer = transformers.AutoTokenizer.from_pretrained(toy)
     encoder = transformers.AutoModel.from_pretrained(toy, attn_implementation="eager", **NO_DROPOUT)
@@ -73,7 +74,9 @@ def textbook_eara(toy, head, texts, labels, corpus, alignment):
         vectors = [encoder(**tokenizer(each, return_tensors="pt"))[0][0, 0] for each in (text, *corpus)]
         return corpus[(torch.stack(vectors[1:]) @ vectors[0]).argmax()]
 
-    def read(pair):
+    second = copy.deepcopy(encoder) if reading == "second" else encoder
+
+    def read(pair, encoder=encoder):
         encoding = tokenizer(*pair, return_offsets_mapping=True, return_tensors="pt")
         out = encoder(encoding["input_ids"], token_type_ids=encoding["token_type_ids"], output_attentions=True)
         return head(out[0][0, 0])[0], (out.attentions[-1] - target_of(encoding, pair)).square().sum(-1).mean()
@@ -81,34 +84,73 @@ def textbook_eara(toy, head, texts, labels, corpus, alignment):
     rows = [[pair, *([tuple(map(nearest, pair))] if corpus else [])] for pair in texts]
 
     def loss_of(batch):
-        outputs = torch.stack([torch.stack([torch.stack(read(pair)) for pair in rows[i]]) for i in batch])
+        both = [[torch.stack(read(*each)) for each in zip(rows[i], (encoder, second), strict=False)] for i in batch]
+        outputs = torch.stack(list(map(torch.stack, both)))
+        if reading == "constant":
+            error = F.mse_loss(outputs[:, 0, 0] + outputs[:, 1, 0].detach(), torch.tensor(labels[batch]).float())
+            return error + 0.5 * alignment * outputs[:, 0, 1].mean()
         error = F.mse_loss(outputs[..., 0].sum(1), torch.tensor(labels[batch]).float())
         return error + 0.5 * alignment * outputs[..., 1].mean()
 
-    textbook_loop(nn.ModuleList([encoder, head]), len(texts), loss_of, encoder.get_input_embeddings().weight)
+    tables = {each.get_input_embeddings().weight for each in (encoder, second)}
+    textbook_loop(nn.ModuleList([encoder, second, head]), len(texts), loss_of, tables)
     return lambda pair: read(pair)[0].item()
 
 
 @pytest.mark.parametrize(
-    ("alignment", "retrieval"), cases([False, True], [False, True], quick=[(False, False), (True, True)])
+    ("alignment", "retrieval", "head", "reading"),
+    [
+        *cases([False, True], [False, True], ["relu"], ["shared"], quick=[(False, False, "relu", "shared")]),
+        (True, True, "authors", "shared"),
+        (True, True, "relu", "constant"),
+        (True, True, "relu", "second"),
+    ],
 )
-def test_eara_trains_as_its_equations_say(toy, monkeypatch, alignment, retrieval):
+def test_eara_trains_as_its_equations_say(toy, monkeypatch, alignment, retrieval, head, reading):
     (texts, labels), heads, train = short_pairs("sample"), [], _recipes.train
 
     def keep_head(scorer, *rest):
-        heads.append(copy.deepcopy(nn.Sequential(scorer.dense, nn.ReLU(), scorer.score)))
+        steps = [nn.Tanh(), scorer.score, nn.ReLU()] if head == "authors" else [nn.ReLU(), scorer.score]
+        heads.append(copy.deepcopy(nn.Sequential(scorer.dense, *steps)))
         return train(scorer, *rest)
 
     monkeypatch.setattr(_recipes, "train", keep_head)
     texts, new, labels = texts[:13], texts[13:], labels[:13]
     corpus = sorted({text for text, _ in new} - {text for pair in texts for text in pair})[:8]
-    ours = SimilarityModel(corpus, backbone=toy, alignment=alignment, retrieval=retrieval, **PLAIN).fit(texts, labels)
+    ours = SimilarityModel(corpus, backbone=toy, alignment=alignment, retrieval=retrieval, **PLAIN)
+    ours.set_params(settings=SETTINGS | {"head": head, "retrieved_score": reading}).fit(texts, labels)
 
-    score = textbook_eara(toy, heads[0], texts, labels, corpus if retrieval else None, alignment)
+    score = textbook_eara(toy, heads[0], texts, labels, corpus if retrieval else None, alignment, reading)
     line = np.polyfit(list(map(score, texts)), labels, 1)
     expected = np.polyval(line, list(map(score, new))).clip(labels.min(), labels.max())
     assert line[0] > 0 and np.ptp(expected) > 0.5
     np.testing.assert_allclose(ours.predict(new), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("epochs", [0, 2])
+@pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
+def test_keeping_the_frozen_layers_changes_nothing(toy, monkeypatch, kind, epochs):
+    texts, labels = short_pairs("sample")
+    model = kind(**PLAIN | {"backbone": toy, "settings": SETTINGS | {"tuned_layers": 1, "epochs": epochs}})
+    if kind is SimilarityModel:
+        model.set_params(corpus=[text for text, _ in texts[20:]])
+    kept = model.fit(texts[:13], labels[:13]).predict(texts)
+    assert model.networks_[0].frozen
+    monkeypatch.setattr(Job, "frozen", None)
+    np.testing.assert_allclose(model.fit(texts[:13], labels[:13]).predict(texts), kept, atol=1e-3)
+
+
+def test_a_reading_is_saved_without_its_second_encoder(toy, tmp_path):
+    texts, labels = short_pairs("sample")
+    reading = {"head": "authors", "retrieved_score": "second", "neighbours_by": "chance"}
+    model = SimilarityModel(
+        [text for text, _ in texts[20:]], **PLAIN | {"backbone": toy, "settings": SETTINGS | reading}
+    )
+    model.fit(texts[:13], labels[:13] - 3).save(tmp_path / "model")  # a score with a floor must learn labels below zero
+    loaded = load_model(tmp_path / "model")
+    assert loaded.about_["settings"].items() >= reading.items() and loaded.predict(texts).min() < 0
+    np.testing.assert_allclose(loaded.predict(texts), model.predict(texts), atol=1e-5)
+    assert "both orders" not in (card := (tmp_path / "model/README.md").read_text()) and "cTAKES" in card
 
 
 @pytest.mark.parametrize("name", ["sample-nli", "sample"])
@@ -136,7 +178,7 @@ def test_prompts_train_as_a_masked_language_model_does(toys, name):
         return F.cross_entropy(logits_of([texts[i] for i in batch]), torch.tensor(targets[batch]).float())
 
     before = logits_of(new).softmax(-1).detach()
-    textbook_loop(model, len(texts), loss_of, table)
+    textbook_loop(model, len(texts), loss_of, {table})
     expected = logits_of(new).softmax(-1).detach()
     assert (expected - before).abs().max() > 0.05
     np.testing.assert_allclose(ours.predict_proba(new), expected, atol=1e-4)

@@ -186,6 +186,12 @@ def invented_data(tmp_path, monkeypatch):
     sets = {
         ("biosses", None): SCORES[60:100],
         ("ebmsass", None): SCORES[100:150],
+        ("ehr-rel", None): SCORES.sample(3100, replace=True, random_state=0)
+        .assign(
+            sentence1=[f"dyspnea {i % 700}" for i in range(3100)], sentence2=[f"pain {i % 301}" for i in range(3100)]
+        )
+        .reset_index(drop=True),
+        ("umnsrs", None): SCORES[:100],
         ("healthver", "dev"): CLASSES[60:130],
         ("healthver", "test"): CLASSES[130:150],
     }
@@ -211,9 +217,9 @@ def test_every_study_runs_and_every_claim_gets_a_finding(invented_data, toy):
     assert all(load_summary(name, out).cells for name in CATALOGUE) and not list(out.glob("report/*verdicts*"))
     reproduce("--redraw", "--size", "cpu", "--out", out)
     endings = pd.Series([file.suffix for file in (out / "report").iterdir()]).value_counts().to_dict()
-    assert endings == {".md": 11, ".csv": 11, ".tex": 11, ".png": 7, ".pdf": 7}
+    assert endings == {".md": 13, ".csv": 13, ".tex": 13, ".png": 8, ".pdf": 8}
     table = pd.read_csv(out / "report/both-verdicts.csv")
-    assert set(table.query("evidence == 'direct'")["verdict"]) == {"not run"}  # a toy is none of the papers' backbones
+    assert "direct" not in set(table["evidence"])  # a toy is none of the papers' backbones
     unjudged = set(table["claim"]) - set(table.query("evidence == 'stand-in'")["claim"])
     assert {claim.rpartition("(")[2] for claim in unjudged} == {
         "Table 3)",

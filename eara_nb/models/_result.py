@@ -345,6 +345,18 @@ _LIMITS = """\
 _SOURCES = ("data", "backbone", "head", "companion", "corpus", "retriever", "tagger", "glossary", "wordbook")
 
 
+def _departures(result: FitResult) -> str:
+    "Where a model of the `paper` recipe is not the paper's."
+    made, found = result.provenance, []
+    if result.settings.symmetric:
+        found.append("It averages both orders of a pair. The paper reads one, as `symmetric=False` does.")
+    if made.tagger:
+        found.append("Its entities are not from cTAKES, as the paper's are, unless its tagger was made from that.")
+    if made.method == "prompt" and made.glossary and made.glossary.keys() - {"wordfreq", "trials"} != {"wiktionary"}:
+        found.append("Its glossary is not the paper's, which is `Glossary(wiktionary=dump, defaults=False)`.")
+    return "\n".join(f"- {line}" for line in [*found, "Its settings were not searched, unless you did so."])
+
+
 def model_card(result: FitResult) -> str:
     "The card of a model, in Markdown."
     about, classes = result.about(), isinstance(result.labels, Classes)
@@ -356,6 +368,7 @@ def model_card(result: FitResult) -> str:
         f"Open it with `eara_nb.load_model(folder)`.\n\n{_block(shown)}",
         "## Figures": _figures(result.held_out),
         "## Limits": _LIMITS,
+        **({"## How it differs from the paper": _departures(result)} if about["recipe"] == "paper" else {}),
         "## Made from": _block({name: about[name] for name in _SOURCES if about.get(name)}),
         "## Settings": _block(chosen | about["settings"]),
     }

@@ -55,7 +55,9 @@ class Group:
         "The set and the backbone, under the paper's name for it, so that its row and ours find each other."
         known = {BERT: "BERT", BIOBERT: "BioBERT", BLUEBERT: "BlueBERT"}
         ours = any(cell["model"].get("recipe") == "default" for cell in self.cells.values())
-        return self.set, known.get(self.checkpoint, Path(self.checkpoint).name) + ", default recipe" * ours
+        layers = self.first["model"].get("settings", {}).get("tuned_layers")
+        change = ", default recipe" if ours else f", top {layers} layers" if layers else ""
+        return self.set, known.get(self.checkpoint, Path(self.checkpoint).name) + change
 
     @property
     def first(self) -> Any:

@@ -6,8 +6,8 @@
 __all__ = ['ARMS', 'BOTH', 'CLINICAL', 'IN_DOMAIN', 'OUT_OF_DOMAIN', 'MASKING', 'ERRORS', 'BEST_EARLIER', 'PROMPT_BACKBONE',
            'SET_SIZES', 'FEW_SHOT', 'LARGER', 'ABLATIONS', 'FEW_SHOT_STUDIES', 'LARGER_STUDIES', 'EXHIBITS',
            'published_gains', 'in_domain', 'ablation', 'out_of_domain', 'published_work', 'misses', 'masking',
-           'misses_by_entities', 'attention', 'embeddings', 'layers', 'heads', 'series', 'measures', 'few_labels',
-           'more_labels', 'set_sizes', 'flipped_cases', 'learning_curves', 'rarity']
+           'readings', 'controls', 'misses_by_entities', 'attention', 'embeddings', 'layers', 'heads', 'series',
+           'measures', 'few_labels', 'more_labels', 'set_sizes', 'flipped_cases', 'learning_curves', 'rarity']
 
 # %% ../../nbs/8_studies/08_paper_exhibits.ipynb #fddb1434
 import math
@@ -23,7 +23,6 @@ from matplotlib.axes import Axes
 
 from eara_nb.study._catalogue import (
     EARA,
-    FINE_TUNING,
     MASKED,
     NEITHER,
     NO_ALIGNMENT,
@@ -31,6 +30,8 @@ from eara_nb.study._catalogue import (
     PARTS,
     SIZES,
     SPELLING,
+    WIKTIONARY,
+    WRONG,
 )
 from ._cross_validation import EXPLAINED, PLAIN
 from eara_nb.study._exhibits import (
@@ -134,7 +135,7 @@ def published_gains(table: pd.DataFrame) -> pd.DataFrame:
 
 # %% ../../nbs/8_studies/08_paper_exhibits.ipynb #eb9c6aba
 ABLATIONS = ("eara-biosses", "eara-ebmsass", "eara-default", "eara-n2c2")
-_INTERVALS = "Brackets are 95% bootstrap intervals over the test pairs, paired for gains."
+_INTERVALS = "Brackets are 95% intervals over the test pairs, and the seeds if there are several; paired for gains."
 
 
 def _theirs(table: pd.DataFrame, names: Sequence[str]) -> dict[Any, dict[Any, str]]:
@@ -219,6 +220,35 @@ def masking(results: Results) -> Table:
     note = "Pearson's r with alignment alone."
     note += " The paper lists five values for six shares; 0.8637 and 0.8632 belong to two of 20%, 40% and 60%."
     return _table("Section 5.3: entities masked in training", _theirs(MASKING, arms), ours, found, note)
+
+# %% ../../nbs/8_studies/08_paper_exhibits.ipynb #3e870e20
+def _by_arm(title: str, found: Sequence[Group], note: str) -> Table:
+    rows = [
+        [", ".join(group.place), arm, group.get(arm).text, *(group.get(arm, name).text for name in _DIAGNOSES)]
+        for group in found
+        for arm in group.cells | group.gains
+    ]
+    frame = pd.DataFrame(rows, columns=["where", "arm", "pearson", *_DIAGNOSES])
+    return Table(f"EARA, {title}", frame.replace(NOT_RUN, ""), f"{note} {_INTERVALS} {used(found)}")
+
+
+_DIAGNOSES = ("pearson with s_r", "share of s_r")
+
+
+def readings(results: Results) -> Table:
+    "Each reading of the paper, and the search."
+    return _by_arm(
+        "readings",
+        groups(results, ["eara-readings", "eara-search"]),
+        "A gain is over the plain arm with the same head.",
+    )
+
+
+def controls(results: Results) -> Table:
+    "The best reading and its controls."
+    return _by_arm(
+        "controls", groups(results, ["eara-controls"]), "Nearness and true types are EARA less its two controls."
+    )
 
 # %% ../../nbs/8_studies/08_paper_exhibits.ipynb #b44c8547
 def _picture(title: str, found: Sequence[Group], draw: Callable[..., None], note: str, **layout: Any) -> Picture:
@@ -313,8 +343,16 @@ def heads(results: Results) -> Picture:
     return _picture("EARA, Figure 7b: which heads are aligned", groups(results, ["eara-heads"]), draw, note)
 
 # %% ../../nbs/8_studies/08_paper_exhibits.ipynb #61dd5dc5
-FEW_SHOT_STUDIES = ("prompts-mednli", "prompts-n2c2", "prompts-clinicalsts", "prompts-healthver", "prompts-ebmsass")
-LARGER_STUDIES = ("prompts-larger-mednli", "prompts-larger")
+FEW_SHOT_STUDIES = (
+    "prompts-mednli",
+    "prompts-n2c2",
+    "prompts-clinicalsts",
+    "prompts-healthver",
+    "prompts-ebmsass",
+    "prompts-terms",
+    "prompts-terms-able",
+)
+LARGER_STUDIES = ("prompts-larger-mednli", "prompts-larger", "prompts-terms-larger")
 _Series = dict[tuple[str, str], dict[int, Group]]
 
 
@@ -355,7 +393,7 @@ def _by_size(title: str, published: Any, found: _Series, note: str) -> Table:
         for metric in measures(first):
             for arm in first.cells:
                 ours[*place, metric, arm] = {k: _spread(group.get(arm, metric)) for k, group in sizes.items()}
-            for gain in ["gain from paraphrases"] + ["gain from prompts"] * (FINE_TUNING in first.cells):
+            for gain in dict.fromkeys(["gain from paraphrases", *first.gains]):
                 ours[*place, metric, gain] = {k: group.get(gain, metric).text for k, group in sizes.items()}
     frame = side_by_side(("set", "backbone", "measure", "arm"), theirs, ours).rename(columns=str)
     return Table(f"Prompts, {title}", frame, f"{note} {_series_used(found)}")
@@ -364,14 +402,14 @@ def _by_size(title: str, published: Any, found: _Series, note: str) -> Table:
 def few_labels(results: Results) -> Table:
     "Table 1, with plain fine-tuning beside the prompts."
     note = "Mean (standard deviation) over draws, by the number of training pairs."
-    note += " A gain has a 95% t interval over the draws."
+    note += " A gain has a 95% interval over the draws and the test pairs."
     return _by_size("Table 1: 16 to 256 samples", FEW_SHOT, series(results), note)
 
 
 def more_labels(results: Results) -> Table:
     "Table 4."
     note = "By the number of training pairs. Parentheses: standard deviation over seeds."
-    note += " Brackets: 95% bootstrap interval over test pairs."
+    note += " Brackets: 95% interval over seeds and test pairs."
     return _by_size("Table 4: larger training sets", LARGER, series(results, LARGER_STUDIES), note)
 
 
@@ -413,7 +451,7 @@ def learning_curves(results: Results) -> Picture:
         if sizes:
             first, ours = sizes[min(sizes)], {}
             metric = measures(first)[0]
-            for arm in first.cells:
+            for arm in (arm for arm in first.cells if arm not in (WIKTIONARY, WRONG)):
                 means = [sizes[k].get(arm, metric) if k in sizes else Estimate() for k in xs]
                 ours[arm] = [Estimate(y, y - (sd or math.nan), y + sd) for y, _, _, sd, _ in means]
             curves(axis, ours)
@@ -437,12 +475,12 @@ def rarity(results: Results) -> Picture:
         curves(axis, {metric: [group.get(f"gain from {arm}", metric) for arm in arms] for metric in measures(group)})
         ticks(axis, arms, "a word is rare under this many per million", "gain over no paraphrases")
 
-    note = "Bars are 95% t intervals over the draws. The paper has no such sweep."
+    note = "Bars are 95% intervals over the draws and the test pairs. The paper has no such sweep."
     return _picture("Prompts: the rarity threshold", groups(results, ["prompts-rarity"]), draw, note)
 
 # %% ../../nbs/8_studies/08_paper_exhibits.ipynb #449f17d7
 EXHIBITS: dict[str, list[Callable[[Results], Table | Picture]]] = {
     "eara": [in_domain, out_of_domain, published_work, ablation, misses, masking, misses_by_entities, attention,
-             embeddings, layers, heads],
+             embeddings, layers, heads, readings, controls],
     "prompts": [few_labels, set_sizes, more_labels, flipped_cases, learning_curves, rarity],
 }  # fmt: skip

@@ -114,12 +114,12 @@ def _report(folder: Path, with_verdicts: bool) -> None:
     from eara_nb.data._files import InputError
     from eara_nb.study._exhibits import load_results, write_exhibit
     from eara_nb.study._paper_exhibits import EXHIBITS
-    from eara_nb.study._verdicts import verdicts
+    from eara_nb.study._verdicts import main_claims, verdicts
 
     results = load_results(folder)
     if not any(results.values()):
         raise InputError(f"{folder} holds no results. Run a study first, or name another folder with --out.")
-    for paper, exhibits in (EXHIBITS | {"both": [verdicts] if with_verdicts else []}).items():
+    for paper, exhibits in (EXHIBITS | {"both": [main_claims, verdicts] if with_verdicts else []}).items():
         for exhibit in exhibits:
             write_exhibit(exhibit(results), folder / "report" / f"{paper}-{exhibit.__name__.replace('_', '-')}")
     print(f"The tables and figures are in {folder / 'report'}.")
