@@ -59,6 +59,15 @@ def test_rows_order_and_labels(open_data, name, split, files, options, columns, 
     assert len(pairs) == size and load_dataset(name)["id"].is_unique and pairs.attrs["source"] == name
 
 
+def test_pairs_of_terms(open_data):
+    raw = by_pandas(open_data.glob("ehr-rel/*.tsv"), **TABS)[["snomed_label_1", "snomed_label_2", "mean_rating"]]
+    second = pd.read_json(open_data / "umnsrs/sim.part.json")[["term1", "term2", "value"]]
+    for name, table, size in (("ehr-rel", raw, 3630), ("umnsrs", second, 566)):
+        pairs = load_dataset(name)
+        assert pairs[NAMES[:2]].values.tolist() == table.iloc[:, :2].map(str.strip).values.tolist()
+        assert pairs["label"].tolist() == pytest.approx(table.iloc[:, 2].tolist()) and pairs["id"].nunique() == size
+
+
 def test_medec(open_data):
     pairs, raw = _datasets.medec_pairs(), by_pandas(open_data.glob("medec/*.csv")).query("`Error Flag` == 1")
     assert pairs.values.tolist() == raw[["Text ID", "Error Sentence", "Corrected Sentence"]].values.tolist()

@@ -30,7 +30,8 @@ from eara_nb.data._files import Cache
 from eara_nb.eara import alignment_loss, type_code
 from eara_nb.encoder import _forward, _training
 from eara_nb.encoder._alignment import regularizer
-from eara_nb.encoder._forward import encode
+from eara_nb.encoder._embeddings import choose_device
+from eara_nb.encoder._forward import encode, fast_type
 from eara_nb.models import _recipes, _similarity
 from eara_nb.models._evaluation import untrained_scores
 from eara_nb.models._inputs import Reader
@@ -229,8 +230,28 @@ def test_mixed_precision_training_learns_as_fp32_does(kind, half, toy, monkeypat
     "The GPU's autocast and scaler, run on the CPU."
     expected = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)
     monkeypatch.setattr(_training, "half_type", lambda device: half)
+    scales, update = set(), torch.amp.GradScaler.update
+    monkeypatch.setattr(torch.amp.GradScaler, "update", lambda scaler: update(scaler) or scales.add(scaler.get_scale()))
     scores = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)
     assert not np.array_equal(scores, expected) and np.corrcoef(scores, expected)[0, 1] > 0.7
+    assert scales == {_training._FIRST_SCALE if half == torch.float16 else 1}  # a skipped step would have halved it
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_whose_driver_is_too_old_is_left_alone(kind, toy, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name in ("get_rng_state", "manual_seed_all"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args: pytest.fail("CUDA was touched"))
+    assert np.ptp(fitted(kind, toy).predict(PAIRS)) > 0
+    with pytest.raises(InputError, match="no device 'cuda'"):
+        choose_device("cuda")
+
+
+def test_apples_gpu_is_used_only_when_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert choose_device("mps").type == "mps" != choose_device().type
+    assert fast_type(choose_device("mps")) == torch.float32
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])

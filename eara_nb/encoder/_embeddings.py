@@ -24,11 +24,11 @@ from ._tokens import single_row
 
 # %% ../../nbs/7_engine/05_embeddings.ipynb #d1941731
 def choose_device(name: str | None = None) -> torch.device:
-    "The device called `name` (`cpu`, `cuda`, `cuda:1`); by default a CUDA device if there is one."
+    "The device called `name` (`cpu`, `cuda`, `cuda:1`, `mps`); by default a CUDA device if there is one."
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    known = ["cpu", *(["cuda", *gpus] if gpus else []), *(["mps"] if torch.backends.mps.is_available() else [])]
     if str(name) not in known:
         raise InputError(f"There is no device {name!r} here. Choose from: {', '.join(known)}.")
     return torch.device(name)

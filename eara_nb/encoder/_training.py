@@ -56,10 +56,13 @@ def _rate_at(step: int, total: int, warmup: float) -> float:
 
 # %% ../../nbs/7_engine/08_training.ipynb #81c26249
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    "Seed torch for the block alone."
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    "Seed the CPU and `device` for the block alone. No other device is touched: its driver may not work."
+    gpus = [] if device is None or device.type == "cpu" else [device]
+    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.get_device_module(gpu).set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
         yield
 
 
@@ -101,6 +104,9 @@ def _training_top(encoder: Encoder, layers: int) -> Iterator[None]:
         encoder.requires_grad_(True)
 
 # %% ../../nbs/7_engine/08_training.ipynb #01258719
+_FIRST_SCALE = 2.0**8
+
+
 @contextmanager
 def _tuning(encoder: Encoder, words: Iterable[int], layers: int | None) -> Iterator[None]:
     # transformers may scale its table of words, or tie it to others, so there the whole of it is trained.
@@ -263,7 +269,7 @@ def train(
     with ExitStack() as stack:
         for each in _encoders(network):
             stack.enter_context(_tuning(each, task.words, schedule.tuned_layers))
-        scaler = torch.amp.GradScaler(encoder.device.type, enabled=encoder.half_type == torch.float16)
+        scaler = torch.amp.GradScaler(encoder.device.type, _FIRST_SCALE, enabled=encoder.half_type == torch.float16)
         weights: dict[str, Tensor] = {name: w for name, w in network.named_parameters() if w.requires_grad}
         optimizer = _optimizer(network.train(), schedule)
         rates = [group["lr"] for group in optimizer.param_groups]
@@ -282,7 +288,7 @@ def train(
                 loss = task.loss(batch)
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(weights.values(), schedule.clip, foreach=True)
+                nn.utils.clip_grad_norm_(weights.values(), schedule.clip)
                 scaler.step(optimizer)  # optimizer.step(), unless float16 overflowed
                 scaler.update()
                 optimizer.zero_grad()

@@ -174,7 +174,7 @@ class BiEncoder(Network):
         "The head's columns: the consensus, its bends, the standardised measures, and the other features."
         measures = (features[:, :3] - self.centre) / self.spread
         consensus = measures.mean(1, keepdim=True)
-        bends = (consensus - consensus.new_tensor(_BENDS)).relu()
+        bends = (consensus - self.tensor(_BENDS)).relu()
         return torch.cat([consensus, bends, measures, features[:, 3:]], dim=1)
 
     def score(self, features: Tensor) -> Tensor:
@@ -197,7 +197,7 @@ class BiEncoder(Network):
         "Fit the head to standardised `targets`, and return each pair's held-out score."
         self.centre = self.tensor(features[:, :3].mean(0))
         self.spread = self.tensor(features[:, :3].std(0).clip(min=0.01))
-        design = self.design(self.tensor(features)).double().cpu().numpy()
+        design = self.design(self.tensor(features)).cpu().double().numpy()
         fitted = fit_ridge(_blocks(design, wide, self.coverage), targets[:, None], noise=0.3)
         self.head = self.tensor(np.pad(fitted.weights[:, 0], (0, len(self.head) - len(fitted.weights))))
         self.bias = self.tensor(fitted.bias)
@@ -236,4 +236,4 @@ def _features(
 def features_of(network: BiEncoder, pairs: Sequence[Pair], cache: Cache | None = None) -> Floats:
     "The features of any number of pairs, a chunk at a time."
     chunks = [_features(network.eval(), pairs[i : i + 1024], None, cache)[0] for i in range(0, len(pairs), 1024)]
-    return np.asarray(torch.cat(chunks).double().cpu().numpy())
+    return np.asarray(torch.cat(chunks).cpu().double().numpy())

@@ -126,7 +126,7 @@ class LinearProbe(Network):
 def fit_probe(probe: LinearProbe, pairs: Sequence[Pair], targets: Floats, symmetric: bool) -> Floats:
     "Fit the head to `targets`, as `(pairs, words)`, and return its held-out guesses."
     chunks = [probe.features(pairs[i : i + 1024]) for i in range(0, len(pairs), 1024)]
-    features = torch.cat(chunks).double().cpu().numpy()
+    features = torch.cat(chunks).cpu().double().numpy()
     cosine, a, b = np.split(features, [1, 1 + probe.encoder.shape.vector_width], axis=1)
     size = float(np.sqrt(targets.var(0).mean()))
     vectors = [scaled(each, 0.4 * size) for each in ([a + b] if symmetric else [a, b])]

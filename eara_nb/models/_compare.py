@@ -76,7 +76,7 @@ class _Network:
         "The log-odds that each second sentence follows from its first. A pair that is too long to read gets none."
         frame, limit = self.vocabulary.frame, min(512, self.encoder.shape.positions)
         rows = [pair_row(a, b, frame, limit) for a, b in map(self.vocabulary.split, pairs)]
-        logits = self.head(encode_focus(self.encoder, rows)[0]).double().cpu().numpy() if rows else np.empty((0, 3))
+        logits = self.head(encode_focus(self.encoder, rows)[0]).cpu().double().numpy() if rows else np.empty((0, 3))
         return np.where([row.cut for row in rows], np.nan, logits[:, 1] - logsumexp(logits[:, ::2], 1))
 
 # %% ../../nbs/3_models/11_compare.ipynb #c3cd335a

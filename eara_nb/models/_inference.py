@@ -205,7 +205,7 @@ class Judge:
         new = iter([pair for pair in dict.fromkeys(texts) if pair not in known])
         while chunk := list(islice(new, 256)):
             (logits, states), (cosines, vectors) = self.network.read(self.reader.pairs(chunk)), self._relate(chunk)
-            columns = logits.double().cpu(), cosines.double(), torch.cat([states.cpu(), vectors], 1)
+            columns = logits.cpu().double(), cosines.double(), torch.cat([states.cpu(), vectors], 1)
             known.update(zip(chunk, zip(*(column.numpy() for column in columns), strict=True), strict=True))
         return Read(*map(np.array, zip(*(known[pair] for pair in texts), strict=True)))
 

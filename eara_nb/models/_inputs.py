@@ -23,7 +23,7 @@ from ..data._metrics import Floats, pearson
 from ..data._pairs import where
 from ..eara._matrix import PAPER_TYPES, TYPES, mark_tokens
 from ..encoder._alignment import with_types
-from ..encoder._forward import AttentionHook, Encoder, FrozenLayers
+from ..encoder._forward import AttentionHook, Encoder, FrozenLayers, send
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._spans import TaggerLike, checked_spans
 from ..paraphrase._terms import GlossaryLike, Insertion, bridges, checked_insertions, insert, shift_spans
@@ -131,7 +131,7 @@ class Network(nn.Module):
 
     def tensor(self, values: Any) -> Tensor:
         "`values` as floats on the network's device."
-        return torch.as_tensor(values, dtype=torch.float32).to(self.encoder.device, non_blocking=True)
+        return send(torch.as_tensor(values, dtype=torch.float32), self.encoder.device)
 
 # %% ../../nbs/7_engine/09_inputs.ipynb #13d225b1
 @torch.inference_mode()
@@ -147,7 +147,7 @@ def outputs_of(
         orders = [chunk, [(b, a) for a, b in chunk]] if symmetric and first.reads_order else [chunk]
         pairs = reader.pairs([pair for order in orders for pair in order], first.prefixes, cache)
         scores = torch.stack([network(pairs, cache=cache)[0] for network in networks])
-        outputs[:, start : start + 1024] = scores.unflatten(1, (len(orders), -1)).double().mean(1).cpu().numpy()
+        outputs[:, start : start + 1024] = scores.unflatten(1, (len(orders), -1)).cpu().double().mean(1).numpy()
         cut[start : start + 1024] = np.reshape([first.cuts(pair) for pair in pairs], (len(orders), -1)).any(0)
     back = [place[pair] for pair in texts]
     return outputs[:, back], cut[back]

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..eara._matrix import CODES, FIRST_ENTITY, OUTSIDE, mark_tokens
-from ..encoder._forward import Encoded, sentence_vectors
+from ..encoder._forward import Encoded, send, sentence_vectors
 from ..encoder._tokens import Frame, Pieces, Row, make_room, room_in, single_row
 from ..entities._concepts import ConceptTable, Word
 from ..entities._facts import Facts, read_facts
@@ -90,9 +90,9 @@ def sides_of(encoded: Encoded, sentences: Sequence[Sentence], starts: Sequence[i
     device, width = encoded.states.device, 1 + max(1, *(len(each.keys) for each in sentences))
     tokens = [start + i for each, start in zip(sentences, starts, strict=True) for i in range(len(each.owners))]
     slots = [number * width + owner for number, each in enumerate(sentences) for owner in each.owners]
-    states = encoded.states.index_select(0, torch.tensor(tokens).to(device))
+    states = encoded.states.index_select(0, send(torch.tensor(tokens), device))
     sums = states.new_zeros(len(sentences) * width, states.shape[1])
-    sums = sums.index_add(0, torch.tensor(slots).to(device), states).unflatten(0, (-1, width))
+    sums = sums.index_add(0, send(torch.tensor(slots), device), states).unflatten(0, (-1, width))
     whole, meanings = F.normalize(sums.sum(1), dim=-1), F.normalize(sums[:, 1:], dim=-1)  # slot 0 is for no word
     if encoded.pooling.steps:  # the backbone declares more than the mean
         rows = [each.row for each in sentences]
@@ -108,7 +108,7 @@ def sides_of(encoded: Encoded, sentences: Sequence[Sentence], starts: Sequence[i
         torch.tensor(padded("types", OUTSIDE)),
         torch.tensor([numbers[name] for name in padded("concepts", "")]),
     ]
-    spellings, weights, types, concepts = (column.unflatten(0, (-1, width - 1)).to(device) for column in columns)
+    spellings, weights, types, concepts = (send(column.unflatten(0, (-1, width - 1)), device) for column in columns)
     return Side(whole, meanings, spellings, F.normalize(weights, p=1), types, concepts)
 
 # %% ../../nbs/3_models/01_word_matching.ipynb #42e26430

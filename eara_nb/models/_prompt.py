@@ -173,7 +173,7 @@ def _cross_fit(
     history, logits = [], np.empty((len(pairs), network.outputs))
     for fold, tuned in enumerate(copies_to_average(network, len(parts))):
         rows, unseen = parts[fold]
-        with seeded(job.seed(fold)):
+        with seeded(job.seed(fold), job.device):
             task = _task(job, tuned, labels, pairs.iloc[rows], held)
             history.append(train(tuned, task, job.settings, job.title(fold), job.checkpoint(fold)))
         logits[unseen] = job.outputs(tuned, texts_of(pairs.iloc[unseen]))
@@ -213,7 +213,7 @@ def _fit(
     made = replace(job.provenance, head=head, sentence_encoder=Source(second.name, second.revision) if second else None)
     job = replace(job, provenance=made)
 
-    with seeded(made.seed):
+    with seeded(made.seed, job.device):
         network = cloze_network(job.backbone.encoder(settings.dropout), job.backbone.vocabulary, settings, made, prompt)
         network.to(job.device).start(weights)
         network.frozen = job.frozen

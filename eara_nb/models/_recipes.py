@@ -209,7 +209,7 @@ def train_cross_encoders(job: Job[SimilaritySettings], examples: Examples, parts
     "One new network for each of `parts`, each with a seed of its own."
     networks, history, outputs = [], [], np.empty(len(examples.labels))
     for fold, (rows, held) in enumerate(parts):
-        with seeded(job.seed(fold)):
+        with seeded(job.seed(fold), job.device):
             network = pretrained_network(job)
             network.frozen = job.frozen
             if job.settings.retrieved_score == "second" and examples.retrieved[0]:
@@ -268,7 +268,7 @@ def train_bi_encoder(job: Job[SimilaritySettings], examples: Examples, parts: Pa
     features = untouched.copy()
     for fold, tuned in enumerate(copies_to_average(network, len(parts)) if job.settings.tunes else []):
         rows, unseen = parts[fold]
-        with seeded(job.seed(fold)):
+        with seeded(job.seed(fold), job.device):
             loss = _bi_encoder_loss(job, tuned, examples, rows, untouched[rows], gold[rows])
             task = _task(job, tuned, examples, rows, held, loss)
             history.append(train(tuned, task, job.settings, job.title(fold), job.checkpoint(fold)))

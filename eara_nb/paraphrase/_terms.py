@@ -215,11 +215,17 @@ _STOP_WORDS = frozenset(
 )
 
 
-def _long_form(letters: str, text: str) -> str | None:
-    "The run of words in `text` whose initials are `letters`, with its stop words counted or else skipped."
+def _initials(text: str) -> dict[str, list[re.Match[str]]]:
+    "The words of `text` by their initials: all of them, and those that are no stop words."
     every = list(re.finditer(r"[^\W\d_]+", text))
-    for words in (every, [word for word in every if word[0].lower() not in _STOP_WORDS]):
-        at = "".join(word[0].lower()[0] for word in words).find(letters.lower())
+    both = every, [word for word in every if word[0].lower() not in _STOP_WORDS]
+    return {"".join(word[0].lower()[0] for word in words): words for words in both}
+
+
+def _long_form(letters: str, text: str, initials: Mapping[str, list[re.Match[str]]]) -> str | None:
+    "The run of words in `text` whose `initials` are `letters`."
+    for line, words in initials.items():
+        at = line.find(letters.lower())
         if at < 0:
             continue
         first, last = words[at], words[at + len(letters) - 1]
@@ -232,10 +238,12 @@ def _long_form(letters: str, text: str) -> str | None:
 
 def _spelt_out(text: str, other: str) -> list[Insertion]:
     "Each abbreviation in `text` that `other` lacks, but spells out."
+    hits = [hit for hit in _CAPITALS.finditer(text) if hit[1] not in other]
+    initials = _initials(other) if hits else {}
     return [
         Insertion(*hit.span(), run, "the other sentence")
-        for hit in _CAPITALS.finditer(text)
-        if hit[1] not in other and (run := _long_form(hit[1], other))
+        for hit in hits
+        if (run := _long_form(hit[1], other, initials))
     ]
 
 # %% ../../nbs/6_words/11_terms.ipynb #9683f95a
@@ -248,8 +256,10 @@ def bridges(text: str, found: Sequence[Insertion], other: str, others: Sequence[
     "Those of `text`'s insertions, `found`, that bring it closer to `other`, and what `other` spells out."
     kept = _spelt_out(text, other)
     theirs = _content_stems(" ".join([other, *(each.paraphrase for each in others)])) if found else set()
+    terms = {text[each.start : each.end] for each in found}
+    shared = {term for term in terms if re.search(rf"(?i)\b{re.escape(term)}\b", other)}
     for each in found:
-        in_both = re.search(rf"(?i)\b{re.escape(text[each.start : each.end])}\b", other)
+        in_both = text[each.start : each.end] in shared
         overlaps = any(each.start < earlier.end and earlier.start < each.end for earlier in kept)
         if not in_both and not overlaps and theirs & _content_stems(each.paraphrase):
             kept.append(each)

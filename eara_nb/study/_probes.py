@@ -29,7 +29,7 @@ from ..models._estimator import check_fit, result_of, start_job
 from ..models._inputs import Network, Pair, Reader, texts_of
 from ..models._similarity import SimilarityModel, index_of, retrieve
 from ..paraphrase._glossary import Glossary
-from ._protocols import Holdout, Rows, Split, some_rows
+from ._protocols import Split, some_rows
 from ._runner import Probe
 from ._summaries import Measure, Trial, mean_of, score_measures
 

@@ -68,7 +68,7 @@ def grouped(assignments: Sequence[tuple[str, Any]]) -> dict[str, list[Any]]:
 # %% ../../nbs/9_tools/05_commands.ipynb #409d845c
 def add_device(add: Callable[..., object]) -> None:
     "Declare `--device`, by a parser's or a group's `add_argument`."
-    add("--device", help="cpu or cuda; by default a GPU if there is one")
+    add("--device", help="cpu, cuda or mps (untested); by default cuda if there is one")
 
 
 def _add_model(parser: ArgumentParser, flag: str = "model") -> None:
