@@ -4,6 +4,7 @@ The two sides share a new head's first weights, the order of the batches and the
 """
 
 import copy
+import json
 import math
 
 import numpy as np
@@ -14,7 +15,7 @@ from sampling import cases
 from torch import nn
 from torch.nn import functional as F
 
-from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model, tag
+from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model, tag
 from eara_nb.eara._matrix import PAPER_TYPES
 from eara_nb.models import _recipes
 from eara_nb.models._estimator import Job
@@ -140,6 +141,22 @@ def test_keeping_the_frozen_layers_changes_nothing(toy, monkeypatch, kind, epoch
     np.testing.assert_allclose(model.fit(texts[:13], labels[:13]).predict(texts), kept, atol=1e-3)
 
 
+def test_checkpoints_that_were_begun_with_one_encoder_go_on_with_one(toy, tmp_path):
+    texts, labels = short_pairs("sample")
+    model = SimilarityModel([text for text, _ in texts[20:]], **PLAIN | {"backbone": toy})
+
+    def fit(folder, **more):
+        return model.set_params(settings=SETTINGS | more).fit(texts[:8], labels[:8], checkpoints=tmp_path / folder)
+
+    begun = fit("old", retrieved_score="shared").predict(texts)
+    assert "retrieved_score" not in model.about_["settings"]  # as release 0.1.0 stated them
+    with pytest.warns(UserWarning, match="one encoder"):
+        np.testing.assert_allclose(fit("old").predict(texts), begun, atol=1e-5)
+    with pytest.raises(InputError, match="differs in its settings"):
+        fit("old", retrieved_score="second")
+    assert fit("new").settings_.retrieved_score == "second" and not np.allclose(model.predict(texts), begun)
+
+
 def test_a_reading_is_saved_without_its_second_encoder(toy, tmp_path):
     texts, labels = short_pairs("sample")
     reading = {"head": "authors", "retrieved_score": "second", "neighbours_by": "chance"}
@@ -148,6 +165,7 @@ def test_a_reading_is_saved_without_its_second_encoder(toy, tmp_path):
     )
     model.fit(texts[:13], labels[:13] - 3).save(tmp_path / "model")  # a score with a floor must learn labels below zero
     loaded = load_model(tmp_path / "model")
+    assert json.loads((tmp_path / "model/model.json").read_text())["version"] == 2
     assert loaded.about_["settings"].items() >= reading.items() and loaded.predict(texts).min() < 0
     np.testing.assert_allclose(loaded.predict(texts), model.predict(texts), atol=1e-5)
     assert "both orders" not in (card := (tmp_path / "model/README.md").read_text()) and "cTAKES" in card

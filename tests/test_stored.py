@@ -41,6 +41,11 @@ def test_a_stored_model_gives_the_answers_that_it_gave(name, tmp_path):
             assert np.allclose(getattr(model, method)(PAIRS), expected, atol=1e-4)
 
 
+def test_a_stored_model_keeps_its_reading_of_the_paper():
+    model = load_model(STORED / "model-1-cross")
+    assert model.settings_.retrieved_score == model.settings["retrieved_score"] == "shared"
+
+
 @pytest.mark.filterwarnings("ignore:.*pairs were cut")
 def test_a_stored_model_finds_the_clashes_that_it_found():
     "The two models differ only in the version of their concept table, and so in their rules."

@@ -49,7 +49,12 @@ def cache():
 def keys(cache, probe=PROBE):
     runs = {
         "bi-encoder": Run(SimilarityModel(), SPLIT, cache=cache),
-        "cross-encoder": Run(SimilarityModel(recipe="paper"), SPLIT, {"entities": probe}, cache=cache),
+        "cross-encoder": Run(
+            SimilarityModel(recipe="paper", settings={"retrieved_score": "shared"}),
+            SPLIT,
+            {"entities": probe},
+            cache=cache,
+        ),
         "prompt": Run(PromptModel(), SPLIT, cache=cache),
         "baseline": Run(Baseline(), SPLIT, cache=cache),
     }

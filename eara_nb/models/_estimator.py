@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['check_arguments', 'choose_settings', 'Plan', 'check_size', 'PairModel', 'settings_of', 'check_fit', 'result_of',
-           'Job', 'start_job', 'fit_inputs', 'checkpoints_in', 'alignment_fingerprint', 'check_job']
+           'Job', 'start_job', 'fit_inputs', 'checkpoints_in', 'alignment_fingerprint', 'settings_fact', 'check_job']
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #94002604
 import inspect
@@ -198,6 +198,10 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
     def _plan(self, pairs: pd.DataFrame) -> Plan[Settings]:
         raise NotImplementedError
 
+    def _in_effect(self, settings: Any) -> Any:
+        "`settings`, with those that do nothing under the other arguments at their usual values."
+        return settings
+
     def _without_labels(self, cache: Cache | None) -> FitResult | None:
         "The result that answers before any fit, if these arguments allow one."
         return None
@@ -240,7 +244,7 @@ def settings_of(model: PairModel) -> Any:
     if model.tagger is False and is_switch(model.alignment) and not model.alignment:
         del arguments["tagger"]  # without alignment there is indeed none
     check_arguments(**arguments)
-    return choose_settings(model._recipes, model.recipe, model.settings)
+    return model._in_effect(choose_settings(model._recipes, model.recipe, model.settings))
 
 
 def check_fit(model: PairModel, pairs: pd.DataFrame) -> Plan[Settings]:
@@ -356,6 +360,13 @@ def alignment_fingerprint(model: PairModel, pairs: pd.DataFrame) -> str:
     return value_hash([source, f"{value:.4g}"])
 
 # %% ../../nbs/7_engine/11_estimator.ipynb #2864f6dd
+def settings_fact(model: PairModel, plan: Plan[Settings], pairs: pd.DataFrame) -> list[Any]:
+    "What a folder of checkpoints is told of the settings."
+    # A fact that the folder lacks would pass, so the function is part of one that every fit states.
+    own = [alignment_fingerprint(model, pairs)] if callable(model.alignment) else []
+    return [model._method, int(model.seed), stated(plan.settings), plan.template, *own]
+
+
 def check_job(
     job: Job[Settings],
     model: PairModel,
@@ -367,12 +378,10 @@ def check_job(
     "Refuse the checkpoints of another fit, and say which training pairs `network` will cut."
     made = job.provenance
     if job.work:
-        # A fact that the folder lacks would pass, so the function is part of one that every fit states.
-        own = [alignment_fingerprint(model, pairs)] if made.own_alignment else []
         groups = list(map(str, pairs.get("group", [])))
         facts = {
             "data": [{"rows": made.rows, "sha256": made.sha256}, pairs_hash(held), groups],
-            "settings": [made.method, made.seed, stated(job.settings), plan.template, *own],
+            "settings": settings_fact(model, plan, pairs),
             "label words": plan.words or None,
             "backbone": [made.backbone.revision, made.head and made.head.revision],
             "word lists": [made.tagger, made.glossary],

@@ -36,7 +36,7 @@ from ._result import Provenance, Settings
 # %% ../../nbs/3_models/04_recipes.ipynb #1e8f1fc5
 @dataclass(frozen=True)
 class SimilaritySettings(Settings):
-    "The settings of `SimilarityModel`. The defaults are the paper's."
+    "The settings of `SimilarityModel`. The defaults are the paper's, with one encoder."
 
     network: Literal["cross", "twin", "coverage"] = "cross"  # a cross-encoder, or a bi-encoder with either head
     head: Literal["relu", "stock", "authors"] = "relu"  # of the cross-encoder
@@ -71,7 +71,7 @@ RECIPES = {
         align_rows="entities",
         align_types="all",
     ),
-    "paper": SimilaritySettings(),
+    "paper": SimilaritySettings(retrieved_score="second"),
 }
 RECIPES["notes"] = replace(RECIPES["default"], network="coverage", max_length=512, epochs=0)
 

@@ -34,6 +34,7 @@ from eara_nb.models._estimator import (
     checkpoints_in,
     fit_inputs,
     result_of,
+    settings_fact,
     settings_of,
     start_job,
 )
@@ -114,6 +115,17 @@ def _parts(pairs: pd.DataFrame, settings: SimilaritySettings, validation: int, s
     return parts
 
 # %% ../../nbs/3_models/05_similarity_model.ipynb #26f883e7
+def _plan_in(work: Work | None, model: "SimilarityModel", pairs: pd.DataFrame) -> Plan[SimilaritySettings]:
+    "The model's plan, unless `work` was begun with one encoder, as release 0.1.0's `paper` recipe had it."
+    plan = model._plan(pairs)
+    if work and plan.settings.retrieved_score != "shared" and "retrieved_score" not in (model.settings or {}):
+        begun = replace(plan, settings=replace(plan.settings, retrieved_score="shared"))
+        if work.begun_with("settings", settings_fact(model, begun, pairs)):
+            warnings.warn(f"{work.folder} holds a run with one encoder, and the fit goes on with that.", stacklevel=4)
+            return begun
+    return plan
+
+
 def _fit(
     model: "SimilarityModel",
     pairs: pd.DataFrame,
@@ -122,7 +134,7 @@ def _fit(
     work: Work | None,
     cache: Cache | None,
 ) -> FitResult:
-    plan, texts, exclude = model._plan(pairs), texts_of(pairs), [*_sentences(held), *_sentences(exclude)]
+    plan, texts, exclude = _plan_in(work, model, pairs), texts_of(pairs), [*_sentences(held), *_sentences(exclude)]
     settings, labels = plan.settings, np.concatenate([numeric_labels(pairs), numeric_labels(held)])
     parts = _parts(pairs, settings, len(held), model.seed)
     warn_of_coded_classes(pairs, settings.scale)
@@ -252,6 +264,9 @@ class SimilarityModel(PairModel):
         settings = settings_of(self)
         check_size(pairs, 2 * settings.folds)
         return Plan(settings, Scores(label_scale(pairs, settings.scale)), self.backbone or BACKBONES[self.recipe])
+
+    def _in_effect(self, settings: SimilaritySettings) -> SimilaritySettings:
+        return settings if self.retrieval and not settings.bi_encoder else replace(settings, retrieved_score="shared")
 
     def _without_labels(self, cache: Cache | None) -> FitResult | None:
         if not settings_of(self).bi_encoder:

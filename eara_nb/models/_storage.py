@@ -57,7 +57,6 @@ from eara_nb.models._result import (
     Source,
     model_card,
     reader_for,
-    stated,
 )
 from ._similarity import SimilarityModel
 from ..paraphrase._glossary import Glossary
@@ -94,7 +93,9 @@ def _version_of(record: Mapping[str, Any]) -> int:
     later |= any(not isinstance(part["frame"][end], int) for part in parts for end in ("start", "end"))
     head = record["about"].get("head") or {}
     later = later or head.get("kind") == "frozen" or "activation" in head
-    later |= record["about"]["settings"].get("network") == "coverage"
+    settings = record["about"]["settings"]
+    later |= settings.get("network") == "coverage" or settings.get("head") == "authors"
+    later |= not settings.keys().isdisjoint(OPTIONAL_SETTINGS)
     return 2 if later or record["about"]["backbone"]["family"] not in _FIRST_FAMILIES else 1
 
 # %% ../../nbs/7_engine/12_storage.ipynb #97b44966
@@ -259,7 +260,8 @@ def _read_result(folder: Path, device: str | None, tagger: Any, glossary: Any) -
     )
     made, labels = _provenance(about), about["labels"]
     tagger, glossary = _read_tool(folder, record, Tagger, tagger), _read_tool(folder, record, Glossary, glossary)
-    settings = settings_of(kind(recipe=made.recipe, settings=about["settings"]))
+    unstated = OPTIONAL_SETTINGS if kind is SimilarityModel else {}  # today's recipe may have other values
+    settings = settings_of(kind(recipe=made.recipe, settings=unstated | about["settings"]))
     prompt = _read_prompt(folder, record, settings.max_length, device) if made.method == "prompt" else None
     table = ConceptTable(_read_list(folder, _CONCEPTS)) if made.concept_table else None
     with torch.device("meta"):
@@ -292,7 +294,7 @@ def _model_of(result: FitResult) -> SimilarityModel | PromptModel:
         "alignment": _unsaved_alignment if made.own_alignment else made.tagger is not None,
         "tagger": result.reader.tagger,
         "paraphrases": result.reader.glossary or False,
-        "settings": stated(result.settings),
+        "settings": asdict(result.settings),
         "seed": made.seed,
     }
     if prompt is None:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['GATED', 'MINILM', 'BERT', 'BIOBERT', 'BLUEBERT', 'EARA', 'NO_RETRIEVAL', 'NO_ALIGNMENT', 'NEITHER', 'PARTS',
-           'SPELLING', 'MASKED', 'FIRST_READING', 'READINGS', 'BEST_READING', 'RANDOM', 'SHUFFLED', 'FINE_TUNING',
+           'SPELLING', 'FIRST_READING', 'BEST_READING', 'READINGS', 'MASKED', 'RANDOM', 'SHUFFLED', 'FINE_TUNING',
            'SIZES', 'THRESHOLDS', 'WIKTIONARY', 'WRONG', 'ABLE', 'CATALOGUE', 'Options', 'GatedError', 'Entry',
            'build_study']
 
@@ -104,6 +104,14 @@ PARTS = {
     "alignment alone": (NO_RETRIEVAL, NEITHER),
 }
 SPELLING = "spelling cosine"
+FIRST_READING, BEST_READING = "first reading", "second encoder"
+READINGS: dict[str, dict[str, Any]] = {
+    FIRST_READING: {"head": "relu", "retrieved_score": "shared"},
+    "authors' head": {"head": "authors", "retrieved_score": "shared"},
+    "s_r without gradient": {"head": "relu", "retrieved_score": "constant"},
+    "second encoder": {"head": "relu", "retrieved_score": "second"},
+    "authors' head and second encoder": {"head": "authors", "retrieved_score": "second"},
+}
 _OTHER_DOMAINS = {"biosses": ["ebmsass"], "ebmsass": ["biosses"], "n2c2": ["biosses", "ebmsass"]}
 
 # %% ../../nbs/8_studies/06_catalogue.ipynb #27ce197c
@@ -124,6 +132,8 @@ def _eara_model(options: Options, name: str, recipe: str = "paper") -> Similarit
     settings: dict[str, Any] = {"symmetric": False} if recipe == "paper" else {}
     if options.size == "quick" or (options.size == "cpu" and name != "biosses"):
         settings |= {"folds": 1, "epochs": 3} if recipe == "paper" else {"epochs": 3}
+    if recipe == "paper" and options.size != "full":
+        settings |= READINGS[FIRST_READING]
     if name == "n2c2":
         settings["max_length"] = 380
     bundled_notes = options.size == "quick" or (options.data and name not in GATED)
@@ -209,15 +219,6 @@ def _which_heads(options: Options) -> Study:
 
 # %% ../../nbs/8_studies/06_catalogue.ipynb #a6090528
 _TOP_LAYERS: dict[str, Any] = {"tuned_layers": 2, "dropout": 0.0, "learning_rate": 1e-4}
-FIRST_READING = "first reading"
-READINGS: dict[str, dict[str, Any]] = {
-    FIRST_READING: {"head": "relu", "retrieved_score": "shared"},
-    "authors' head": {"head": "authors", "retrieved_score": "shared"},
-    "s_r without gradient": {"head": "relu", "retrieved_score": "constant"},
-    "second encoder": {"head": "relu", "retrieved_score": "second"},
-    "authors' head and second encoder": {"head": "authors", "retrieved_score": "second"},
-}
-BEST_READING = FIRST_READING
 
 
 def _reading(options: Options, name: str) -> SimilarityModel:
@@ -226,7 +227,7 @@ def _reading(options: Options, name: str) -> SimilarityModel:
 
 
 def _plain(model: SimilarityModel) -> SimilarityModel:
-    return with_settings(variant(model, alignment=False, retrieval=False), retrieved_score="shared")
+    return variant(model, alignment=False, retrieval=False)
 
 # %% ../../nbs/8_studies/06_catalogue.ipynb #e6f624e9
 def _readings(options: Options) -> Study:

@@ -116,6 +116,7 @@ def _used(group: Group) -> str:
         ]
     if model.get("retriever"):
         facts.append(f"a corpus of {model['corpus']['sentences']} sentences")
+        facts += ["a second encoder"] * (settings.get("retrieved_score") == "second")
     return f"{', '.join(group.place)} ({', '.join(facts)})"
 
 

@@ -148,7 +148,7 @@ def _form_of(result: FitResult) -> _Form:
         return "pair classifier" if network.classifier else "masked LM"
     # DistilBERT's stock head has a ReLU, and DeBERTa's may, so there the paper's head is a stock one.
     relu = result.provenance.family in ("distilbert", "deberta-v2")
-    stock = isinstance(network, CrossEncoder) and (network.stock or relu)
+    stock = isinstance(network, CrossEncoder) and (network.stock or relu) and not network.floored
     return "pair classifier" if stock else "sentence encoder"
 
 
