@@ -16,7 +16,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pandas as pd
 
@@ -248,11 +248,11 @@ def _readings(options: Options) -> Study:
 
 def _search(options: Options) -> Study:
     screen, model = _readings(options), _reading(options, BEST_READING)
-    heads = [(head,) for head in (8, 12) if head <= _heads(options)] or [None]
+    heads: list[Any] = [(head,) for head in (8, 12) if head <= _heads(options)] or [None]
     few = Search(model, {"align_weight": (0.1, 1.0), "align_heads": options.by_size(heads[:1], heads, heads)})
     return replace(
         screen,
-        sets={name: replace(protocol, validation=0.2) for name, protocol in screen.sets.items()},
+        sets={name: replace(cast(OutOfFold, folds), validation=0.2) for name, folds in screen.sets.items()},
         arms={NEITHER: _plain(model), EARA: _searched(model, options) if options.size == "full" else few},
         comparisons={"both parts": (EARA, NEITHER)},
         probes={},

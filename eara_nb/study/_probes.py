@@ -25,7 +25,7 @@ from ..data._metrics import Floats
 from ..eara._matrix import FIRST_ENTITY, PAPER_TYPES, SEPARATOR, START, entity_matrix, target_attention
 from ..encoder._forward import AttentionHook, Batch, encode, layer_means
 from ..entities._tagger import default_tagger
-from ..models._estimator import check_fit, result_of, start_job
+from ..models._estimator import result_of, start_job
 from ..models._inputs import Network, Pair, Reader, texts_of
 from ..models._similarity import SimilarityModel, index_of, retrieve
 from ..paraphrase._glossary import Glossary
@@ -169,7 +169,7 @@ def _both_scores(model: SimilarityModel, split: Split, cache: Cache) -> dict[str
     result, texts = result_of(model), texts_of(split.test)
     if not model.retrieval or model.settings_.retrieved_score == "second":  # that encoder is gone by now
         return {}
-    job = start_job(model, check_fit(model, split.train), split.train, cache=cache)
+    job = start_job(model, model._plan(split.train), split.train, cache=cache)
     found = retrieve(job, index_of(job, model.corpus), texts, [s for pair in texts_of(split.train) for s in pair])
     rows = {"own": job.reader.pairs(texts), "retrieved": [pairs[0] for pairs in found]}
     return {

@@ -249,12 +249,12 @@ DECIDING = ("eara-controls", "prompts-terms", "prompts-terms-able", "prompts-ter
 
 
 def _forest(claims: Mapping[str, list[_Finding]], axis: Axes) -> None:
-    rows = [row for text, findings in claims.items() for row in (text, *findings)]
+    rows: list[Any] = [row for text, findings in claims.items() for row in (text, *findings)]
     for y, row in enumerate(rows):
         if isinstance(row, _Finding) and row.effect["value"] is not None:
             axis.plot(row.effect["interval"] or [], [y, y] if row.effect["interval"] else [], color="C0")
             (ours,) = axis.plot(row.effect["value"], y, "o", color="C0", label="ours")
-            (theirs,) = axis.plot(row.claimed, y, "D", color="0.35", mfc="white", label="the paper's")
+            (theirs,) = axis.plot(row.claimed or 0, y, "D", color="0.35", mfc="white", label="the paper's")
             axis.text(1.01, y, verdict(row.effect, row.claimed), va="center", transform=axis.get_yaxis_transform())
             axis.legend(handles=[ours, theirs], loc="lower left")
     axis.set_yticks(range(len(rows)), [row if isinstance(row, str) else ", ".join(row.place) for row in rows])

@@ -119,7 +119,8 @@ def _report(folder: Path, with_verdicts: bool) -> None:
     results = load_results(folder)
     if not any(results.values()):
         raise InputError(f"{folder} holds no results. Run a study first, or name another folder with --out.")
-    for paper, exhibits in (EXHIBITS | {"both": [main_claims, verdicts] if with_verdicts else []}).items():
+    both: list[Any] = [main_claims, verdicts] if with_verdicts else []
+    for paper, exhibits in (EXHIBITS | {"both": both}).items():
         for exhibit in exhibits:
             write_exhibit(exhibit(results), folder / "report" / f"{paper}-{exhibit.__name__.replace('_', '-')}")
     print(f"The tables and figures are in {folder / 'report'}.")
