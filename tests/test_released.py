@@ -200,7 +200,11 @@ def test_every_column_stays(released, toy, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*pairs were cut")
 @pytest.mark.parametrize("name", FITS)
 def test_a_seeded_fit_predicts_as_it_did(released, name, toys, tmp_path, monkeypatch):
-    "Given the clashes that the release found. Today's facts correct some of those."
+    "Given the clashes that the release found, and its one encoder in the paper's recipe. Today's correct those."
+    if name.startswith("similarity, paper"):
+        *rest, arguments = FITS[name]
+        settings = arguments["settings"] | {"retrieved_score": "shared"}
+        monkeypatch.setitem(FITS, name, (*rest, arguments | {"settings": settings}))
     first_rules = ConceptTable(default_concept_table().state | {"version": 1})
     monkeypatch.setattr("eara_nb.models._recipes.default_concept_table", lambda: first_rules)
     old, new = released["fits"][name], observe_fit(name, toys, tmp_path)

@@ -221,10 +221,11 @@ def test_every_study_runs_and_every_claim_gets_a_finding(invented_data, toy):
     table = pd.read_csv(out / "report/both-verdicts.csv")
     assert "direct" not in set(table["evidence"])  # a toy is none of the papers' backbones
     unjudged = set(table["claim"]) - set(table.query("evidence == 'stand-in'")["claim"])
-    assert {claim.rpartition("(")[2] for claim in unjudged} == {
-        "Table 3)",
-        "Section 4.2)",
-    }  # no stand-in; too few seeds
+    assert {claim.partition(" (")[0] for claim in unjudged} == {
+        "EARA beats the best earlier result",  # it has no stand-in
+        "They lower the spread over draws",  # too few seeds
+        "The paper's own glossary helps",  # no dump
+    }
     text = "".join(file.read_text() for file in out.rglob("*.*") if file.suffix not in (".png", ".pdf"))
     assert not any(sentence in text for pairs in (SCORES, CLASSES) for sentence in pairs["sentence1"])
 
