@@ -60,7 +60,7 @@ def test_rows_order_and_labels(open_data, name, split, files, options, columns, 
 
 
 def test_pairs_of_terms(open_data):
-    raw = by_pandas(open_data.glob("ehr-rel/*.tsv"), **TABS)[["snomed_label_1", "snomed_label_2", "mean_rating"]]
+    raw = by_pandas(open_data.glob("ehr-rel/*.tsv"), sep="\t")[["snomed_label_1", "snomed_label_2", "mean_rating"]]
     second = pd.read_json(open_data / "umnsrs/sim.part.json")[["term1", "term2", "value"]]
     for name, table, size in (("ehr-rel", raw, 3630), ("umnsrs", second, 566)):
         pairs = load_dataset(name)
