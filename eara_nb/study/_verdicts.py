@@ -257,7 +257,7 @@ def _forest(claims: Mapping[str, list[_Finding]], axis: Axes) -> None:
             (theirs,) = axis.plot(row.claimed or 0, y, "D", color="0.35", mfc="white", label="the paper's")
             axis.text(1.01, y, verdict(row.effect, row.claimed), va="center", transform=axis.get_yaxis_transform())
             axis.legend(
-                handles=[ours, theirs], loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderpad=0
+                handles=[ours, theirs], loc="lower right", bbox_to_anchor=(1.25, 1), ncols=2, frameon=False, borderpad=0
             )
     axis.set_yticks(range(len(rows)), [row if isinstance(row, str) else ", ".join(row.place) for row in rows])
     for label in axis.get_yticklabels():
