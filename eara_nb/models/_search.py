@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from ..data._files import Cache
 from ..data._pairs import as_pairs
 from ..eara._retriever import Vectors, find_neighbours
-from ..encoder._forward import AttentionHook, by_length, encode
+from ..encoder._forward import AttentionHook, by_length, encode, send
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._concepts import default_concept_table
 from ..entities._facts import Facts
@@ -71,7 +71,7 @@ class _Encodings:
         for i, (pieces, each) in enumerate(zip(new, read, strict=True)):
             keys = [self.keys.setdefault(key, len(self.keys)) for key in each.keys]
             concepts = [self.concepts.setdefault(name, len(self.concepts)) for name in each.concepts]
-            numbers = torch.tensor([keys, each.types, concepts] if keys else [[0]] * 3).T.to(side.whole.device)
+            numbers = send(torch.tensor([keys, each.types, concepts] if keys else [[0]] * 3).T, side.whole.device)
             meanings, shares = (field[i, : len(numbers)].clone() for field in (side.meanings, side.shares))
             encoding = _Encoding(pieces, each.facts, side.whole[i], meanings, shares, numbers, each.row.cut)
             self.known[id(pieces)] = encoding

@@ -267,7 +267,7 @@ def _controls(options: Options) -> Study:
     arms: dict[str, Estimator] = {
         NEITHER: _plain(model),
         EARA: model,
-        NO_RETRIEVAL: variant(_plain(model), alignment=True),
+        NO_RETRIEVAL: variant(model, retrieval=False),
         RANDOM: with_settings(model, neighbours_by="chance"),
         SHUFFLED: variant(model, tagger=ShuffledTagger()),
         FIRST_READING: _reading(options, FIRST_READING),
