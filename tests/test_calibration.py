@@ -11,7 +11,7 @@ from eara_nb.entities._facts import clashes
 from eara_nb.entities._first_facts import first_facts
 from eara_nb.models._held_out import error_bands, intervals
 from eara_nb.paraphrase._glossary import default_glossary
-from eara_nb.paraphrase._terms import bridges, checked_insertions
+from eara_nb.paraphrase._terms import Glossed, bridges, checked_insertions
 
 QUICK = {"settings": {"epochs": 1, "max_length": 512, "learning_rate": 1e-3}, "verbose": False}
 SCORES, CLASSES = ([load_dataset(name, split) for split in ("train", "test")] for name in ("sample", "sample-nli"))
@@ -33,9 +33,9 @@ def test_clashes_are_symmetric_and_no_text_clashes_with_itself(first, second):
 @given(texts, texts)
 def test_bridges_are_valid_insertions(text, other):
     glossary = default_glossary()
-    found = bridges(text, glossary(text), other, glossary(other))
+    found = bridges(own := Glossed(text, glossary(text)), Glossed(other, glossary(other)))
     assert checked_insertions(lambda _: found, text) == found
-    assert bridges(text, glossary(text), text, glossary(text)) == []
+    assert bridges(own, own) == []
 
 
 @seeded

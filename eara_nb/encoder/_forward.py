@@ -82,11 +82,11 @@ def by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
         start += count
 
 # %% ../../nbs/7_engine/02_forward.ipynb #c1015811
-def collate_group(rows: Sequence[Row], device: torch.device) -> list[Batch]:
-    "Rows that are sorted by length, in that order: as one batch on a GPU, as one for each length on a CPU."
+def collate_group(rows: Sequence[Row], device: torch.device, step: int = 1) -> list[Batch]:
+    "Rows that are sorted by length, in that order: as one batch on a GPU, as one for each `step` of length on a CPU."
     if device.type != "cpu":
         return [collate(rows, device)]
-    return [collate(list(equals)) for _, equals in groupby(rows, lambda row: len(row.ids))]
+    return [collate(list(equals)) for _, equals in groupby(rows, lambda row: (len(row.ids) - 1) // step)]
 
 # %% ../../nbs/7_engine/02_forward.ipynb #5fd31606
 BUCKETS = 32
@@ -318,6 +318,11 @@ class _DistanceVectors(nn.Module):
 Watcher = Callable[[Tensor], object]  # is shown each layer's output in turn
 
 
+def _table(rows: int, width: int) -> nn.Embedding:
+    # nn.Embedding's own first weights are normal, and on the meta device that alone imports torch's compiler.
+    return cast(nn.Embedding, nn.Embedding.from_pretrained(torch.empty(rows, width).uniform_(-1, 1), freeze=False))
+
+
 class Encoder(nn.Module):
     "Embeddings and a stack of layers."
 
@@ -327,10 +332,10 @@ class Encoder(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
-        self.words: nn.Module = nn.Embedding(shape.words, shape.width)
-        self.positions = None if shape.span else nn.Embedding(shape.positions, shape.width)
-        self.segments = nn.Embedding(shape.segments, shape.width) if shape.segments else None
-        self.distances = nn.Embedding(BUCKETS, shape.heads) if shape.relative else None
+        self.words: nn.Module = _table(shape.words, shape.width)
+        self.positions = None if shape.span else _table(shape.positions, shape.width)
+        self.segments = _table(shape.segments, shape.width) if shape.segments else None
+        self.distances = _table(BUCKETS, shape.heads) if shape.relative else None
         self.distance_vectors = _DistanceVectors(shape) if shape.span else None
         self.norm = nn.LayerNorm(shape.width, shape.epsilon)
         self.layers = nn.ModuleList(_Layer(shape) for _ in range(shape.layers))
@@ -423,10 +428,16 @@ def _groups(rows: Sequence[Row], encoder: Encoder) -> Iterator[tuple[list[int], 
     # block this large come and go. The block is never touched, so it costs nothing.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     # A CPU is fastest while a group's activations stay in its cache; a GPU wants large groups.
-    device = encoder.device
-    budget = 1 if encoder.shape.unpadded else 1024 if device.type == "cpu" else 16384
+    device, shape, budget, step = encoder.device, encoder.shape, 1024, 1
+    if not encoder.training and shape.width <= 512:
+        budget = 2048
+    elif encoder.training and not (shape.dropout or shape.attention_dropout or shape.config):
+        # A step's few rows have as many lengths, and each batch costs the backward pass a dozen small calls.
+        # Dropout draws by the batch, so there this would change what a seed gives.
+        budget, step = 4096, 16
+    budget = 1 if shape.unpadded else budget if device.type == "cpu" else 16384
     for group in by_length([len(row.ids) for row in rows], budget):
-        yield group, collate_group([rows[i] for i in group], device)
+        yield group, collate_group([rows[i] for i in group], device, step)
 
 # %% ../../nbs/7_engine/02_forward.ipynb #d1ccc083
 class FrozenLayers:
@@ -519,8 +530,9 @@ def layer_means(encoder: Encoder, rows: Sequence[Row], first_layer: int = 0) -> 
 class _Int8Linear(nn.Module):
     "A linear layer that multiplies in 8-bit integers, for scoring on a CPU."
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, activated: bool = False) -> None:
         super().__init__()
+        self.activated = activated  # its input is an activation's output: never under -0.171, and read by no one else
         weight = self.weight = linear.weight.detach()  # `_attend_from` still reads the exact weights
         self.bias = linear.bias.detach()
         self.scales = weight.abs().amax(1).clamp(min=1e-12) / 63
@@ -530,10 +542,12 @@ class _Int8Linear(nn.Module):
         self.middle = torch.full((linear.in_features,), 128.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        t = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp_(min=1e-12).div_(127)
+        lowest = -0.171 if self.activated else x.amin(1, keepdim=True).clamp_(max=-1e-12)
+        t = x.amax(1, keepdim=True).clamp_(min=-lowest).div_(127)
+        scaled = torch.addcmul(self.middle, x, t.reciprocal(), out=x if self.activated else None)
         # The kernel compiles itself anew for each number of rows, so that number is rounded up.
-        rounded = torch.zeros(-(-len(x) // 32) * 32, x.shape[1], dtype=torch.uint8)
-        rounded[: len(x)] = torch.addcmul(self.middle, x, t.reciprocal()).to(torch.int16)  # faster than straight
+        rounded = torch.empty(-(-len(x) // 32) * 32, x.shape[1], dtype=torch.uint8)
+        rounded[: len(x)] = scaled.to(torch.int16)  # faster than straight
         product = torch.ops.onednn.qlinear_pointwise(
             rounded, 1.0, 128, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
         )[: len(x)]
@@ -571,7 +585,8 @@ def sped_up(module: _Module, dtype: torch.dtype | None = None) -> _Module:
     # deepcopy takes what its memo holds in place of a copy.
     memo: dict[int, Any] = {id(weight): weight for weight in module.state_dict(keep_vars=True).values()}
     if dtype == torch.int8:
-        memo |= {id(part): _Int8Linear(part) for part in encoder.layers.modules() if isinstance(part, nn.Linear)}
+        linears = ((name, part) for name, part in encoder.layers.named_modules() if isinstance(part, nn.Linear))
+        memo |= {id(part): _Int8Linear(part, name.endswith("down")) for name, part in linears}
     copied = copy.deepcopy(module, memo)
     memo[id(encoder)].half_type = dtype if dtype in (torch.float16, torch.bfloat16) else None
     return copied

@@ -169,7 +169,7 @@ _CHOICES = CHOICES | {
 }
 _CHOSEN = [(kind, slot, value) for (kind, slot), values in _CHOICES.items() for value in values]
 _WAYS = [words for values in _CHOICES.values() for words in values.values()]
-_CHOICE = re.compile(r"\b(?:" + "|".join(f"({words})" for words in _WAYS) + r")\b")
+_CHOICE = re.compile(r"\b(?=\w)(?:" + "|".join(f"({words})" for words in _WAYS) + r")\b")
 
 # %% ../../nbs/6_words/09_facts.ipynb #56bf7109
 _CLAUSE_END = re.compile(r"[,;(]|\.(?!\d)|\b(?:and|with|but|plus|while|whereas|then)\b|$")

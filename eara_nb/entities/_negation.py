@@ -124,7 +124,7 @@ _BREAKS = {
 _EDGE = r"(?:(?<!\w)|(?!\w))"  # anywhere but inside a word
 _WORDS = "|".join(f"(?P<{kind}>{words})" for kind, words in ({"pseudo": _PSEUDO} | _CUES | _BREAKS).items())
 _MARK = re.compile(
-    rf"{_EDGE}(?:{_WORDS.replace(' ', ' +')}){_EDGE}|(?P<comma>,(?: ?\n)?)|(?P<end>[;!|\n]|\.(?!\d)|\Z)"
+    rf"(?=\S){_EDGE}(?:{_WORDS.replace(' ', ' +')}){_EDGE}|(?P<comma>,(?: ?\n)?)|(?P<end>[;!|\n]|\.(?!\d)|\Z)"
     r"|(?P<colon>:(?!\d)|[?=]| [-–—] )|(?P<open>\()|(?P<close>\))"
 )
 

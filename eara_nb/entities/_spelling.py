@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from ..data._files import bundled
 from ._capitals import is_plain_word
@@ -43,10 +43,18 @@ def _sense(spelling: str, other: set[str]) -> str:
 _TOKEN = re.compile(r"\w+|[^\w\s]")
 
 
+@cache
+def _openings() -> set[str]:
+    "The tokens, in lower case, at which a spelling or its plural can start."
+    return {_TOKEN.findall(spelling.lower())[0] + ending for spelling in shorthand() for ending in ("", "s")}
+
+
 def _written_out(text: str, other: set[str]) -> str:
     "`text` with the longest spelling that starts at each token replaced by its sense."
-    tokens, parts, done = list(_TOKEN.finditer(text)), [], 0
+    tokens, parts, done, openings = list(_TOKEN.finditer(text)), [], 0, _openings()
     for i, first in enumerate(tokens):
+        if first[0].lower() not in openings:
+            continue
         start = first.start()
         for end in (last.end() for last in reversed(tokens[i : i + 5]) if start >= done):
             if (sense := _sense(text[start:end], other)) and not is_plain_word(text, start, end):
@@ -250,6 +258,7 @@ def _rewritten(text: str, rewrites: _Rewrites) -> str:
     return text
 
 
+@lru_cache(maxsize=4096)  # a model asks twice for each sentence of a chunk
 def one_spelling(text: str, other: str = "") -> str:
     "`text` in plain lower-case words and digits. `other`, a text in that spelling, settles what is ambiguous."
     hints = stems(other)

@@ -42,7 +42,7 @@ from ._doubts import unreadable_among
 from ._inference import MEDIUM_INFERENCE_MODEL, WORDS, knows_inference
 from ._inputs import Texts, texts_of
 from ..paraphrase._glossary import add_paraphrases, default_glossary
-from ..paraphrase._terms import bridges
+from ..paraphrase._terms import Glossed, bridges
 
 # %% ../../nbs/3_models/11_compare.ipynb #3ab68cf1
 _SUBJECT = re.compile(r"\b(?:s?he|(?:the )?(?:patient|pt))\b")
@@ -96,7 +96,7 @@ def spelled(a: str, b: str) -> tuple[str, str]:
     first, second = one_spelling(a, one_spelling(b)), one_spelling(b, one_spelling(a))
 
     def written_out(raw: str, text: str, other: str) -> str:
-        for start, end, words, _ in bridges(raw, [], other, []):
+        for start, end, words, _ in bridges(Glossed(raw), Glossed(other)):
             if not stems(words) & stems(text):
                 text = re.sub(rf"\b{raw[start:end].lower()}\b", words.replace("\\", ""), text)
         # A bare number would equal six months as well as six years.

@@ -234,7 +234,7 @@ class FitResult:
         if judge := self.judge(cache):
             outputs, cut = judge.decide(texts)[0], judge.cuts(texts)
         else:
-            outputs, cut = outputs_of(self.networks, self.reader, texts, self.settings.symmetric, cache)
+            outputs, cut, repeats = outputs_of(self.networks, self.reader, texts, self.settings.symmetric, cache)
         if warn:
             warn_of_cuts(pairs, cut, self.networks[0].max_length)
             warn_of_unreadable(self.reader.vocabulary, [pairs])
@@ -242,7 +242,7 @@ class FitResult:
             assert isinstance(self.labels, Scores)
             (slope, intercept), (low, high) = self.line, self.labels.scale
             scores = np.clip(slope * np.vstack([outputs[..., 0].mean(0), outputs[..., 0]]) + intercept, low, high)
-            scores[:, self.networks[0].repeats(texts, cache or Cache())] = high
+            scores[:, repeats] = high
             return Prediction(scores[0], None, scores[1:], cut)
         if judge and isinstance(self.labels, Classes):
             probabilities = shares(outputs, members_of(self.labels.classes, prompt.words))

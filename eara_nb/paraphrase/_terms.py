@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['GlossaryLike', 'Meaning', 'Insertion', 'checked_insertions', 'insert', 'shift_spans', 'term_key', 'is_term',
-           'other_forms', 'TermFinder', 'bridges']
+           'other_forms', 'TermFinder', 'Glossed', 'bridges']
 
 # %% ../../nbs/6_words/11_terms.ipynb #975be978
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import NamedTuple
@@ -235,32 +236,39 @@ def _long_form(letters: str, text: str, initials: Mapping[str, list[re.Match[str
             return run
     return None
 
-
-def _spelt_out(text: str, other: str) -> list[Insertion]:
-    "Each abbreviation in `text` that `other` lacks, but spells out."
-    hits = [hit for hit in _CAPITALS.finditer(text) if hit[1] not in other]
-    initials = _initials(other) if hits else {}
-    return [
-        Insertion(*hit.span(), run, "the other sentence")
-        for hit in hits
-        if (run := _long_form(hit[1], other, initials))
-    ]
-
 # %% ../../nbs/6_words/11_terms.ipynb #9683f95a
 def _content_stems(text: str) -> set[str]:
     "The words of `text` that are no stop words, cut to a rough stem."
     return {fold(word)[:6] for word in re.findall(r"\w{3,}", text.lower()) if word not in _STOP_WORDS}
 
 
-def bridges(text: str, found: Sequence[Insertion], other: str, others: Sequence[Insertion]) -> list[Insertion]:
-    "Those of `text`'s insertions, `found`, that bring it closer to `other`, and what `other` spells out."
-    kept = _spelt_out(text, other)
-    theirs = _content_stems(" ".join([other, *(each.paraphrase for each in others)])) if found else set()
-    terms = {text[each.start : each.end] for each in found}
-    shared = {term for term in terms if re.search(rf"(?i)\b{re.escape(term)}\b", other)}
-    for each in found:
-        in_both = text[each.start : each.end] in shared
-        overlaps = any(each.start < earlier.end and earlier.start < each.end for earlier in kept)
-        if not in_both and not overlaps and theirs & _content_stems(each.paraphrase):
+class Glossed:
+    "A `text` and the insertions `found` for it. It keeps what `bridges` asks of it, as it may meet many others."
+
+    def __init__(self, text: str, found: Sequence[Insertion] = ()) -> None:
+        self.text, self.found, self.capitals = text, found, list(_CAPITALS.finditer(text))
+        self.offers = [(each, _content_stems(each.paraphrase)) for each in found]
+
+    @cached_property
+    def stems(self) -> set[str]:
+        return _content_stems(self.text).union(*(stems for _, stems in self.offers))
+
+    @cached_property
+    def initials(self) -> dict[str, list[re.Match[str]]]:
+        return _initials(self.text)
+
+
+def bridges(own: Glossed, other: Glossed) -> list[Insertion]:
+    "What `other` spells out of `own`'s abbreviations, and those of `own`'s insertions that bring it closer to `other`."
+    kept = [
+        Insertion(*hit.span(), run, "the other sentence")
+        for hit in own.capitals
+        if hit[1] not in other.text and (run := _long_form(hit[1], other.text, other.initials))
+    ]
+    in_other = dict[str, bool]()
+    for each in (each for each, stems in own.offers if not stems.isdisjoint(other.stems)):
+        if (term := own.text[each.start : each.end]) not in in_other:
+            in_other[term] = bool(re.search(rf"(?i)\b{re.escape(term)}\b", other.text))
+        if not in_other[term] and not any(each.start < earlier.end and earlier.start < each.end for earlier in kept):
             kept.append(each)
     return sorted(kept)

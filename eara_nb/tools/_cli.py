@@ -6,6 +6,8 @@
 __all__ = ['build_parser', 'main']
 
 # %% ../../nbs/9_tools/07_cli.ipynb #37f7be3a
+import atexit
+import gc
 import io
 import json
 import os
@@ -13,6 +15,7 @@ import sys
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import chain
 from typing import Any
@@ -190,13 +193,25 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     print(f"eara: warning: {message}", file=sys.stderr)
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    "Imports make a million objects that live to the end. Python would search them for garbage again and again."
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # and a last time as it exits
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the `eara` command, and return its exit status."
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a pipe on Windows has a code page
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _collecting_seldom():
             warnings.showwarning = _show_warning
             _COMMANDS[args.command].run(args)
             sys.stdout.flush()

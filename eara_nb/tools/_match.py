@@ -20,7 +20,7 @@ from ..data._text import notice
 from ..models._doubts import unreadable_among, unreadable_rows, warn_of_unreadable
 from ..models._estimator import PairModel, result_of
 from ..models._result import Classes, FitResult, Scores
-from ..models._search import Scorer, Search, candidates_for
+from ..models._search import Found, Scorer, Search, candidates_for
 from ._rounds import Candidates, sheet_to_label
 
 # %% ../../nbs/9_tools/01_match.ipynb #ed859133
@@ -66,12 +66,27 @@ def _pair_rows(own: _Copies, pool: _Copies, best: Mapping[str, Mapping[str, floa
 class _Rows(NamedTuple):
     pairs: list[list[Any]]
     clusters: list[list[Any]]  # each sentence, its head, and their score
+    crowded: int
+
+
+def _meet_heads(scorer: Scorer, found: Found, threshold: float) -> None:
+    "A crowded sentence may not have met its head. Score the first against the rest, and so on with those it leaves."
+    left = found.crowded
+    while len(left) > 1:
+        head, *rest = left
+        for other, score in zip(rest, scorer.score([(other, head) for other in rest]), strict=True):
+            found.scores[other][head] = score
+            if scorer.symmetric:
+                found.scores[head][other] = score
+        left = [other for other in rest if found.scores[other][head] < threshold]
 
 
 def _match_group(scorer: Scorer, own: _Copies, pool: _Copies, search: Search) -> _Rows:
     queries, within = list(own), pool is own
     others = queries if within else list(pool)
-    scored = candidates_for(scorer, queries, others, search)
+    scored, crowded = found = candidates_for(scorer, queries, others, search)
+    if within and search.threshold is not None:
+        _meet_heads(scorer, found, search.threshold)
     drawn = np.random.default_rng(0).integers(len(others), size=len(queries))
     scorer.score([(query, others[i]) for query, i in zip(queries[:1000], drawn, strict=False)])
     if within:
@@ -82,9 +97,9 @@ def _match_group(scorer: Scorer, own: _Copies, pool: _Copies, search: Search) ->
             scored[wording][wording] = score
     pairs = list(_pair_rows(own, pool, {wording: search.keep(scores) for wording, scores in scored.items()}))
     if not within or search.threshold is None:
-        return _Rows(pairs, [])
+        return _Rows(pairs, [], len(crowded))
     head = _heads_of(queries, {wording: replace(search, top=None).keep(scores) for wording, scores in scored.items()})
-    return _Rows(pairs, [[*place, head[w], scored[w].get(head[w])] for w in own for place in own[w]])
+    return _Rows(pairs, [[*place, head[w], scored[w].get(head[w])] for w in own for place in own[w]], len(crowded))
 
 # %% ../../nbs/9_tools/01_match.ipynb #8bcf4638
 def _batches(sizes: Mapping[str, int], most: int = 10_000) -> Iterator[list[str]]:
@@ -211,6 +226,8 @@ def match(
         found += [_match_group(scorer, own[name], pool[name], search) for name in batch]
         scores |= scorer.known if len(scores) < 10**6 else {}  # plenty to choose pairs to label from
         cut |= scorer.cut
+    if crowded := sum(each.crowded for each in found):
+        notice(f"{crowded:,} sentences have very many matches, and some may not be listed. Raise candidates for more.")
     if cut:
         notice(f"Some pairs were cut to the model's {result.settings.max_length} tokens.")
     pairs, clusters = _tables(found, group is not None, others is None and threshold is not None)
