@@ -13,6 +13,7 @@ from stand_ins import standing_in
 
 from eara_nb import load_dataset, read_corpus
 from eara_nb.encoder._toys import toy_checkpoint
+from eara_nb.models._inputs import texts_of
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.filterwarnings("ignore")  # of toys that cut their pairs short, and from the peers
@@ -62,13 +63,21 @@ def test_the_same_race_on_the_cpu(notebook):
     assert len(table) == 4 and table.iloc[:, 0].str.contains("×").all()
 
 
+def test_the_manuals_table_is_the_stored_one(notebook):
+    record, page = json.loads((ROOT / "data/results/speed.json").read_text()), (ROOT / "docs/speed.md").read_text()
+    bench = notebook("speed_benchmark")
+    assert bench.table(record) in page and bench.page_with(record, page) == page
+    record["races"]["fit"]["times"]["peer"]["seconds"] = [77 * record["races"]["fit"]["times"]["ours"]["seconds"][0]]
+    assert "| 77.0× |" in bench.page_with(record, page)
+
+
 @pytest.mark.slow
-def test_speed_is_measured_as_it_is_stored(notebook, toy, tmp_path):
-    pooled = toy_checkpoint(tmp_path / "pooled", masked_lm=False)  # the stock head needs a pooler
-    pairs = load_dataset("sample").query("sentence1.str.len() + sentence2.str.len() < 150").head(32)
-    contests = dict.fromkeys(["MiniLM-L6", "bert-base"], (pooled, toy, 8, 8, 1))
-    notebook("speed_benchmark").measure(tmp_path, pairs, list(read_corpus("sample"))[:40], contests)
-    assert stored("speed", tmp_path) == stored("speed") and stored("profile", tmp_path) == stored("profile")
+def test_speed_is_measured_as_it_is_stored(notebook, toys, tmp_path):
+    pairs = load_dataset("sample").query("sentence1.str.len() + sentence2.str.len() < 150").head(30)
+    sentences = list(read_corpus("sample"))[:60]
+    with standing_in(tmp_path / "hub", toys):
+        record = notebook("speed_benchmark").measure(tmp_path, pairs, pairs, texts_of(pairs), sentences, asked=5)
+    assert shape_of(record) == stored("speed") and record["races"]["match"]["recall"][0] > 0.5
 
 
 @pytest.mark.slow
@@ -80,4 +89,3 @@ def test_scale_is_measured_as_it_is_stored(notebook, open_data, toys, tmp_path):
         bench.SMALL, bench.LARGE, bench.QUERIES = 300, 400, 10
         assert shape_of(bench.measure_memory(tmp_path, load_dataset("sample").head(200))) == stored("memory")
         assert shape_of(bench.measure_index(tmp_path)) == stored("scale")
-        assert shape_of(bench.measure_match(many=100, few=50)) == stored("match")

@@ -3,6 +3,7 @@
 import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from eara_nb import InputError, PromptModel, load_dataset, load_model, read_pair
 from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._toys import toy_checkpoint
 from eara_nb.models import _prompt
+from eara_nb.models._estimator import result_of
 from eara_nb.models._inference import windows
 from eara_nb.models._inputs import CutWarning
 from eara_nb.study._protocols import Split
@@ -99,6 +101,21 @@ def test_it_is_saved_whole_and_fits_again_the_same_way(fitted, tmp_path):
     for same in (loaded, copy.deepcopy(loaded), copy.copy(loaded).fit(PAIRS)):
         assert same.predict_proba(PAIRS) == pytest.approx(fitted.predict_proba(PAIRS), abs=1e-5)
     assert loaded.set_params(fast=True).predict_proba(PAIRS) == pytest.approx(fitted.predict_proba(PAIRS), abs=0.1)
+
+
+def test_fast_mode_makes_its_close_calls_in_full_precision(nli):
+    model = PromptModel(backbone=nli, companion=False, paraphrases=False)
+    exact, result = model.predict_proba(PAIRS), result_of(model)
+    rounded = copy.deepcopy(result.networks[0])
+    rounded.bias += torch.tensor([0.05, 0, -0.05])  # an error that shows on any machine
+    rough, mended = (
+        replace(result, networks=(rounded,), exact=originals).predict(PAIRS).probabilities
+        for originals in ((), result.networks)
+    )
+    close = np.sort(rough)[:, -1] - np.sort(rough)[:, -2] < 0.1
+    assert 0 < close.sum() < len(close) and not np.allclose(rough[close], exact[close], atol=1e-3)
+    assert mended == pytest.approx(np.where(close[:, None], exact, rough), abs=1e-5)
+    assert result_of(model.set_params(fast=True)).exact
 
 
 def test_its_export_is_the_checkpoint_under_the_users_classes(fitted, nli, tmp_path):

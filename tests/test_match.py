@@ -76,6 +76,17 @@ def test_no_wording_is_encoded_twice_and_batches_change_nothing(monkeypatch):
     )
 
 
+def test_a_forms_lines_cost_no_more_than_their_number_and_stay_one_cluster(monkeypatch):
+    scored, score = [], _search.Scorer.score
+    monkeypatch.setattr(_search.Scorer, "score", lambda self, pairs: scored.extend(pairs) or score(self, pairs))
+    lines, model = [f"The pulse is {n} today." for n in range(400)], MODELS["twin"]
+    low = model.about_["labels"]["scale"][0] + 1e-6
+    with pytest.warns(UserWarning, match="400 sentences have very many matches"):
+        found = match(model, lines, threshold=low, whole=True, candidates=2)
+    assert len(scored) < 40 * len(lines) and found.clusters["cluster"].tolist() == [1] * len(lines)
+    assert len(match(model, lines[:60], threshold=low, whole=True, candidates=2).pairs) == 60 * 59
+
+
 def unordered(pairs):
     return {frozenset(pair) for pair in pairs[["sentence1", "sentence2"]].to_numpy()}
 

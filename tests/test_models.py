@@ -31,7 +31,8 @@ from eara_nb.eara import alignment_loss, type_code
 from eara_nb.encoder import _forward, _training
 from eara_nb.encoder._alignment import regularizer
 from eara_nb.encoder._embeddings import choose_device
-from eara_nb.encoder._forward import encode, fast_type
+from eara_nb.encoder._few_bits import fast_type
+from eara_nb.encoder._forward import encode
 from eara_nb.models import _recipes, _similarity
 from eara_nb.models._evaluation import untrained_scores
 from eara_nb.models._inputs import Reader

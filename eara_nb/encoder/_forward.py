@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = ['BUCKETS', 'ACTIVATIONS', 'Watcher', 'Batch', 'send', 'collate', 'by_length', 'collate_group', 'Architecture',
            'Encoder', 'AttentionHook', 'Encoded', 'FrozenLayers', 'encode', 'encode_focus', 'padded_states',
-           'sentence_vectors', 'layer_means', 'half_type', 'fast_type', 'sped_up']
+           'sentence_vectors', 'layer_means']
 
 # %% ../../nbs/7_engine/02_forward.ipynb #ade84504
-import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, groupby
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -525,68 +523,3 @@ def layer_means(encoder: Encoder, rows: Sequence[Row], first_layer: int = 0) -> 
     for group, batches in _groups(rows, encoder):
         means[group] = _group_means(encoder, batches)[:, first_layer:]
     return means
-
-# %% ../../nbs/7_engine/02_forward.ipynb #82aeb74e
-class _Int8Linear(nn.Module):
-    "A linear layer that multiplies in 8-bit integers, for scoring on a CPU."
-
-    def __init__(self, linear: nn.Linear, activated: bool = False) -> None:
-        super().__init__()
-        self.activated = activated  # its input is an activation's output: never under -0.171, and read by no one else
-        weight = self.weight = linear.weight.detach()  # `_attend_from` still reads the exact weights
-        self.bias = linear.bias.detach()
-        self.scales = weight.abs().amax(1).clamp(min=1e-12) / 63
-        self.packed = torch.ops.onednn.qlinear_prepack((weight / self.scales[:, None]).round().to(torch.int8), None)
-        self.zeros = torch.zeros(len(weight), dtype=torch.long)
-        # The kernel wants unsigned bytes around 128. A cast truncates, so the extra half rounds.
-        self.middle = torch.full((linear.in_features,), 128.5)
-
-    def forward(self, x: Tensor) -> Tensor:
-        lowest = -0.171 if self.activated else x.amin(1, keepdim=True).clamp_(max=-1e-12)
-        t = x.amax(1, keepdim=True).clamp_(min=-lowest).div_(127)
-        scaled = torch.addcmul(self.middle, x, t.reciprocal(), out=x if self.activated else None)
-        # The kernel compiles itself anew for each number of rows, so that number is rounded up.
-        rounded = torch.empty(-(-len(x) // 32) * 32, x.shape[1], dtype=torch.uint8)
-        rounded[: len(x)] = scaled.to(torch.int16)  # faster than straight
-        product = torch.ops.onednn.qlinear_pointwise(
-            rounded, 1.0, 128, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
-        )[: len(x)]
-        return torch.addcmul(self.bias, product, t, out=product)
-
-# %% ../../nbs/7_engine/02_forward.ipynb #6500f1ba
-def half_type(device: torch.device) -> torch.dtype | None:
-    "The 16-bit type that a GPU multiplies natively. None for a CPU."
-    if device.type != "cuda":
-        return None
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-
-
-def fast_type(device: torch.device) -> torch.dtype:
-    "The type that scores fastest on `device`."
-    if device.type != "cpu":
-        return half_type(device) or torch.float32
-    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    if features.get("amx_bf16"):
-        return torch.bfloat16
-    on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return torch.int8 if on_x86 and hasattr(torch.ops.onednn, "qlinear_prepack") else torch.float32
-
-# %% ../../nbs/7_engine/02_forward.ipynb #b1aeff94
-_Module = TypeVar("_Module", bound=nn.Module)
-
-
-def sped_up(module: _Module, dtype: torch.dtype | None = None) -> _Module:
-    "A copy of `module`, for scoring, whose encoder multiplies in `dtype`, by default the fastest. Weights are shared."
-    (encoder,) = (part for part in module.modules() if isinstance(part, Encoder))
-    dtype = dtype or fast_type(encoder.device)
-    if dtype == torch.float32 or (dtype == torch.int8 and encoder.shape.config):
-        lacking, dtype = "device" if dtype == torch.float32 else "family of backbone", torch.float32
-        warnings.warn(f"This {lacking} has no faster mode, so scoring stays in 32 bits.", stacklevel=2)
-    # deepcopy takes what its memo holds in place of a copy.
-    memo: dict[int, Any] = {id(weight): weight for weight in module.state_dict(keep_vars=True).values()}
-    if dtype == torch.int8:
-        linears = ((name, part) for name, part in encoder.layers.named_modules() if isinstance(part, nn.Linear))
-        memo |= {id(part): _Int8Linear(part, name.endswith("down")) for name, part in linears}
-    copied = copy.deepcopy(module, memo)
-    memo[id(encoder)].half_type = dtype if dtype in (torch.float16, torch.bfloat16) else None
-    return copied

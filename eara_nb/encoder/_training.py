@@ -25,7 +25,8 @@ from torch.nn import functional as F
 from tqdm.auto import tqdm
 
 from ..data._files import InputError, atomic_file
-from ._forward import Encoder, half_type
+from ._few_bits import half_type
+from ._forward import Encoder
 
 # %% ../../nbs/7_engine/08_training.ipynb #9f5700f9
 @dataclass(frozen=True)

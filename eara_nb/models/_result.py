@@ -23,7 +23,7 @@ from ..data._files import Cache, InputError
 from ..data._metrics import Floats
 from ..data._pairs import numeric_labels, where
 from ..encoder._alignment import Alignment
-from ..encoder._forward import sped_up
+from ..encoder._few_bits import sped_up
 from ..encoder._tokens import Vocabulary
 from ..encoder._training import History, Schedule
 from ..entities._spans import TaggerLike
@@ -227,6 +227,7 @@ class FitResult:
     held_out: Mapping[str, Any] | None = None  # the figures of the pairs that were predicted while held out
     line: Sequence[float] = (1.0, 0.0)  # the slope and intercept from a similarity network's output to a score
     prompt: Prompt | None = None
+    exact: tuple[Network, ...] = field(default=(), repr=False)  # the originals, if `networks` score in fewer bits
 
     def predict(self, pairs: pd.DataFrame, cache: Cache | None = None, warn: bool = True) -> Prediction:
         "Score a table from `as_pairs`. With `warn`, warnings name the pairs that were cut or unreadable."
@@ -251,6 +252,10 @@ class FitResult:
                 second = outputs_of([probe], Reader(probe.vocabulary), texts, False, cache)[0]
                 outputs = np.concatenate([outputs, second])
             probabilities = calibrated(outputs, prompt.weights, prompt.bias)
+        if self.exact and isinstance(self.labels, Classes):  # rounding could turn a close call, so it is made again
+            close = np.flatnonzero(np.diff(np.sort(probabilities))[:, -1] < 0.1)
+            again = replace(self, networks=self.exact, exact=()).predict(pairs.iloc[close], cache, warn=False)
+            probabilities[close] = again.probabilities
         return Prediction(self.labels.answers(probabilities), probabilities, None, cut)
 
     def judge(self, cache: Cache | None = None) -> Judge | None:
@@ -266,7 +271,7 @@ class FitResult:
     @cached_property
     def fast(self) -> "FitResult":
         "The same result, scoring in fewer bits."
-        return replace(self, networks=tuple(map(sped_up, self.networks)))
+        return replace(self, networks=tuple(map(sped_up, self.networks)), exact=self.networks)
 
     def __getstate__(self) -> dict[str, Any]:
         # Packed 8-bit weights can be neither copied nor pickled, and are quickly made again.
