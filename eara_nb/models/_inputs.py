@@ -97,6 +97,7 @@ class Network(nn.Module):
     "An encoder and a head."
 
     outputs = 1  # for each pair
+    chunk = 1024  # pairs that are scored at a time
     prefixes = ("", "")  # what stands before each sentence in its row
     reads_order = True  # swapping the sentences can change the output
     reads_types = False  # the output depends on entity types, so scoring needs the tagger
@@ -155,14 +156,14 @@ def outputs_of(
     place = {pair: i for i, pair in enumerate(dict.fromkeys(texts))}  # a repeated pair is scored once
     first, distinct = networks[0], list(place)
     outputs, (cut, repeats) = np.empty((len(networks), len(place), first.outputs)), np.empty((2, len(place)), bool)
-    for start in range(0, len(distinct), 1024):
-        chunk = distinct[start : start + 1024]
+    for part in (slice(start, start + first.chunk) for start in range(0, len(distinct), first.chunk)):
+        chunk = distinct[part]
         orders = [chunk, [(b, a) for a, b in chunk]] if symmetric and first.reads_order else [chunk]
         pairs = reader.pairs([pair for order in orders for pair in order], first.prefixes, cache)
         scores = torch.stack([network(pairs, cache=cache)[0] for network in networks])
-        outputs[:, start : start + 1024] = scores.unflatten(1, (len(orders), -1)).cpu().double().mean(1).numpy()
-        cut[start : start + 1024] = np.reshape([first.cuts(pair) for pair in pairs], (len(orders), -1)).any(0)
-        repeats[start : start + 1024] = first.repeats(chunk, cache or Cache())
+        outputs[:, part] = scores.unflatten(1, (len(orders), -1)).cpu().double().mean(1).numpy()
+        cut[part] = np.reshape([first.cuts(pair) for pair in pairs], (len(orders), -1)).any(0)
+        repeats[part] = first.repeats(chunk, cache or Cache())
     back = [place[pair] for pair in texts]
     return Outputs(outputs[:, back], cut[back], repeats[back])
 

@@ -19,7 +19,6 @@ from tqdm.auto import tqdm
 
 from ..data._files import Cache
 from ..data._pairs import SENTENCES, as_pairs
-from ..eara._retriever import Vectors, find_neighbours
 from ..encoder._forward import AttentionHook, by_length, encode, send
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._concepts import default_concept_table
@@ -57,7 +56,7 @@ class _Encodings:
 
     def __init__(self, network: BiEncoder) -> None:
         self.network, self.known = network, dict[int, _Encoding]()
-        self.keys, self.concepts, device = {"": 0}, {"": 0}, network.encoder.device
+        self.keys, device = {"": 0}, network.encoder.device  # the number of each word's spelling and concept's name
         self.words = _Table(network.encoder.shape.width + 4, device)  # a meaning, its share, and three numbers
         self.spellings = _Table(spellings_of([""]).shape[1], device)
 
@@ -77,8 +76,8 @@ class _Encodings:
             start, total = self.words.filled + len(numbers), sum(each.weights) or 1
             self.known[id(pieces)] = _Encoding(pieces, each.facts, whole, start, len(each.keys), each.row.cut)
             for weight, key, kind, concept in zip(each.weights, each.keys, each.types, each.concepts, strict=True):
-                spelling = self.keys.setdefault(key, len(self.keys))
-                numbers.append((weight / total, spelling, kind, self.concepts.setdefault(concept, len(self.concepts))))
+                spelling, name = (self.keys.setdefault(text, len(self.keys)) for text in (key, concept))
+                numbers.append((weight / total, spelling, kind, name))
         real = torch.arange(meanings.shape[1]) < torch.tensor([[len(each.keys)] for each in read])
         self.words.add(torch.cat([meanings[real], network.tensor(numbers).view(-1, 4)], dim=1))
         if len(self.keys) > stored:
@@ -88,10 +87,8 @@ class _Encodings:
         starts, counts = np.array([(each.start, each.words) for each in sentences]).T[:, :, None]
         places, table = np.arange(max(1, counts.max())), self.words.rows
         words = F.embedding(send(torch.from_numpy((starts + places) * (places < counts)), table.device), table)
-        whole, (keys, types, concepts) = (
-            torch.stack([each.whole for each in sentences]),
-            words[..., -3:].long().unbind(2),
-        )
+        whole = torch.stack([each.whole for each in sentences])
+        keys, types, concepts = words[..., -3:].long().unbind(2)
         return Side(whole, words[..., :-4], F.embedding(keys, self.spellings.rows), words[..., -4], types, concepts)
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #bb24f224
@@ -99,6 +96,7 @@ class _CachedBiEncoder(Network):
     "Scores as a bi-encoder does, from its `encodings`."
 
     reads_order, reads_types = False, True
+    chunk = 2**16  # few of a chunk's sentences are new, and the encoder is slow on a handful
 
     def __init__(self, encodings: _Encodings, vocabulary: Vocabulary) -> None:
         super().__init__(encodings.network.encoder, vocabulary, encodings.network.max_length)
@@ -117,21 +115,29 @@ class _CachedBiEncoder(Network):
         self, pairs: Sequence[Pair], hook: AttentionHook | None = None, cache: Cache | None = None
     ) -> tuple[Tensor, Tensor]:
         network, both = self.encodings.network, self.encodings([pieces for pair in pairs for pieces in pair])
-        firsts, seconds, scores = both[::2], both[1::2], self.tensor(np.empty((len(pairs), 1)))
-        for group in by_length([max(1, a.words, b.words) for a, b in zip(firsts, seconds, strict=True)], 2048):
-            a, b = (self.encodings.side([side[i] for i in group]) for side in (firsts, seconds))
-            scores[group] = network.score(network.compare(a, b, [(firsts[i].facts, seconds[i].facts) for i in group]))
+        scores = self.tensor(np.empty((len(pairs), 1)))
+        # The score is symmetric, so the longer sentence may go first. Then both sides can be of like lengths.
+        sides = [(a, b) if a.words >= b.words else (b, a) for a, b in zip(both[::2], both[1::2], strict=True)]
+        order = sorted(range(len(sides)), key=lambda i: sides[i][1].words)
+        for places in by_length([max(1, sides[i][0].words) for i in order], 2048):
+            group = [order[place] for place in places]
+            a, b = (self.encodings.side([sides[i][side] for i in group]) for side in (0, 1))
+            scores[group] = network.score(
+                network.compare(a, b, [(sides[i][0].facts, sides[i][1].facts) for i in group])
+            )
         return scores, self.tensor(0)
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #bbb9e5b4
 @torch.inference_mode()
-def _search_vectors(encodings: _Encodings, sentences: Sequence[Pieces]) -> Vectors:
+def _search_vectors(encodings: _Encodings, sentences: Sequence[Pieces]) -> Tensor:
     known, parts = encodings(sentences), []
     for start in range(0, len(known), 32):
         side = encodings.side(known[start : start + 32])
-        meanings, spellings = (F.normalize((side.shares[:, None] @ part)[:, 0]) for part in side[1:3])
-        parts.append(torch.cat([side.whole, meanings, 0.7 * spellings], 1))
-    return np.asarray(torch.cat(parts).cpu().numpy())
+        named = (side.concepts[..., None] > 0) & encodings.network.concepts
+        names = torch.where(named, F.embedding(side.concepts, encodings.spellings.rows), side.spellings)
+        meanings, spellings = (F.normalize((side.shares[:, None] @ part)[:, 0]) for part in (side.meanings, names))
+        parts.append(torch.cat([side.whole, meanings, 0.45 * spellings], 1))
+    return torch.cat(parts)
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #e3335dfe
 def _for_search(result: FitResult) -> tuple[Reader, BiEncoder]:
@@ -163,21 +169,22 @@ class Scorer:
         if unchecked := {text for key in new for text in key} - self._checked:  # each sentence once, not in each pair
             as_pairs([(text, text) for text in sorted(unchecked)], labelled=False)
             self._checked |= unchecked
-        for start in self._progress(range(0, len(new), 4096), "Scoring"):
-            chunk = new[start : start + 4096]
+        step = self._result.networks[0].chunk
+        for start in self._progress(range(0, len(new), step), "Scoring"):
+            chunk = new[start : start + step]
             found = self._result.predict(pd.DataFrame(chunk, columns=SENTENCES, dtype=object), self._cache, warn=False)
             self.known.update(zip(chunk, found.answers.tolist(), strict=True))
             self.cut |= bool(found.cut.any())
         return [self.known[key] for key in keys]
 
-    def vectors(self, sentences: Sequence[str]) -> Vectors:
+    def vectors(self, sentences: Sequence[str]) -> Tensor:
         "A search vector for each sentence."
         parts = []
-        for start in self._progress(range(0, len(sentences), 1024), "Encoding"):
+        for start in self._progress(range(0, len(sentences), 4096), "Encoding"):
             # Paired with itself, a sentence is worded as in most of its pairs, so its encoding will serve them too.
-            pairs = self._reader.pairs([(text, text) for text in sentences[start : start + 1024]], cache=self._cache)
+            pairs = self._reader.pairs([(text, text) for text in sentences[start : start + 4096]], cache=self._cache)
             parts.append(_search_vectors(self._encodings, [first for first, _ in pairs]))
-        return np.concatenate(parts)
+        return torch.cat(parts)
 
     def _progress(self, steps: range, title: str) -> Iterable[int]:
         return tqdm(steps, title, disable=not self._verbose, delay=5, mininterval=2, leave=False)
@@ -203,7 +210,8 @@ def _proposals(scorer: Scorer, queries: Sequence[str], pool: Sequence[str], coun
     if count >= len(pool):
         return [(query, other) for query in queries for other in pool]
     vectors = scorer.vectors(pool)
-    nearest = find_neighbours(vectors if queries is pool else scorer.vectors(queries), vectors, count)
+    blocks = (vectors if queries is pool else scorer.vectors(queries)).split(1 + 2**22 // len(pool))
+    nearest = torch.cat([(block @ vectors.T).topk(count).indices for block in blocks]).tolist()
     return [(query, pool[i]) for query, row in zip(queries, nearest, strict=True) for i in row]
 
 

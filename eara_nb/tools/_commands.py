@@ -482,7 +482,7 @@ def _declare_match(parser: ArgumentParser) -> None:
     add("--id", metavar="COLUMN", help="the column of ids; by default the one that looks like it")
     add("--column", help="the column of text")
     add("--whole", action="store_true", help="do not cut rows into sentences")
-    add("--candidates", metavar="N", type=count, help="pairs to score for each sentence; by default 40")
+    add("--candidates", metavar="N", type=count, help="pairs to score for each sentence; by default 50")
     add_file_flags(add)
     add("--out", metavar="FILE", help=OUT_HELP)
     add("--overwrite", action="store_true", help="replace that file if it exists")

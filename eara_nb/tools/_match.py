@@ -138,7 +138,7 @@ def _search(result: FitResult, top: int | None, threshold: float | None, candida
     if threshold is not None and not low < threshold <= high:
         raise InputError(f"threshold is {threshold}, and this model scores from {low:g} to {high:g}.")
     top = 5 if top is None and threshold is None else top
-    return Search(top, threshold, max(candidates or max(40, 4 * (top or 0)), top or 0))
+    return Search(top, threshold, max(candidates or max(50, 4 * (top or 0)), top or 0))
 
 # %% ../../nbs/9_tools/01_match.ipynb #a6c71ffb
 @dataclass(frozen=True, repr=False)
@@ -210,7 +210,7 @@ def match(
     sentence gets its `top` matches (by default 5), or all that score `threshold` or more, or the top of those. With the
     column `group`, it is matched only within its group. `column` names the column of text, and `id` that of ids: by
     default `id`, or the first whose name ends in it and is not the patient's; else a row's number from 1, or a file's
-    name. The model scores `candidates` pairs for each sentence, by default 40.
+    name. The model scores `candidates` pairs for each sentence, by default 50.
     """
     _check_kinds(model, threshold, whole, group=group, id=id, column=column)
     first = read_collection(sentences, column, id, group, whole)
