@@ -79,7 +79,7 @@ bench: .venv/dev-installed
 	EARA_BENCH=1 PATH="$(BIN):$$PATH" .venv/bin/jupyter execute $(BENCHMARKS)
 	PATH="$(BIN):$$PATH" .venv/bin/jupyter execute --inplace --allow-errors $(BENCHMARK_RESULTS)
 	.venv/bin/nbdev_clean
-	@echo "The tables are in $(BENCHMARK_RESULTS). A failed assert there marks a sentence that the new figures do not bear out."
+	@echo "The tables are in docs/speed.md and $(BENCHMARK_RESULTS). A failed assert there marks a sentence that the new figures do not bear out."
 
 # Uses the machine's own Python and torch, and installs nothing: a GPU node may have no network, and no Jupyter.
 gpu:

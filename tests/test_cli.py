@@ -63,6 +63,15 @@ def test_looking_at_files_and_text_needs_no_torch():
     assert done.stdout.splitlines()[-1] == "0 0 0 False"
 
 
+def test_scoring_with_a_saved_model_imports_neither_transformers_nor_the_compiler(tmp_path):
+    (pairs := tmp_path / "pairs.csv").write_text("sentence1,sentence2\nNo fever.,Afebrile.\n")
+    line = ["predict", str(Path(__file__).parent / "stored/model-1-twin"), str(pairs)]
+    heavy = "{'transformers', 'torch._dynamo'} & set(sys.modules)"
+    code = f"import sys; from eara_nb.tools._cli import main; print(main({line}), {heavy})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "0 set()"
+
+
 def test_check(capsys, tmp_path):
     (tmp_path / "a.tsv").write_text("NA\tNo fever.\t1\nRash.\tHives.\t4.5\n")
     answer = json.loads(eara(capsys, "check", tmp_path / "a.tsv", "--json")[1])
