@@ -288,7 +288,7 @@ def test_folds_share_tags_vectors_and_neighbours(toy, monkeypatch):
 
 def test_repeats_are_encoded_once(model, monkeypatch):
     rows, collate = [], _forward.collate_group
-    monkeypatch.setattr(_forward, "collate_group", lambda group, device: rows.extend(group) or collate(group, device))
+    monkeypatch.setattr(_forward, "collate_group", lambda group, *rest: rows.extend(group) or collate(group, *rest))
     scores = model.predict([("No fever.", "Pain."), ("No fever.", "Cough.")] * 3)
     assert len(rows) == len(set(rows)) and np.array_equal(scores[:2], scores[4:])
 

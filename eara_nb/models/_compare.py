@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from inspect import getfile
+from inspect import getfile, unwrap
 from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -353,7 +353,10 @@ class Comparer:
     def fingerprint(self) -> str:
         "A hash that changes when the answers may."
         rules: list[Any] = [by_rules, read_facts, one_spelling, scopes]
-        files = [*(Path(getfile(rule)) for rule in rules), *map(bundled, ("words/shorthand.tsv", "words/synonyms.tsv"))]
+        files = [
+            *(Path(getfile(unwrap(rule))) for rule in rules),
+            *map(bundled, ("words/shorthand.tsv", "words/synonyms.tsv")),
+        ]
         lists = default_concept_table().state["sha256"], default_glossary().resources
         return value_hash([self._checkpoint.revision, *lists, *map(file_hash, files)])
 
