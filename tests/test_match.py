@@ -87,6 +87,13 @@ def test_a_forms_lines_cost_no_more_than_their_number_and_stay_one_cluster(monke
     assert len(match(model, lines[:60], threshold=low, whole=True, candidates=2).pairs) == 60 * 59
 
 
+def test_a_damaged_network_proposes_no_pairs():
+    model = load_model(STORED / "model-1-twin")
+    model.networks_[0].encoder.norm.bias.data.fill_(np.nan)
+    with pytest.raises(InputError, match="not finite"):
+        match(model, WORDINGS, top=1, candidates=2, whole=True)
+
+
 def unordered(pairs):
     return {frozenset(pair) for pair in pairs[["sentence1", "sentence2"]].to_numpy()}
 

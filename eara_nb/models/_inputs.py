@@ -56,18 +56,18 @@ class Reader:
                 known[text] = Glossed(text, checked_insertions(self.glossary, text) if self.glossary else ())
         return known
 
-    def _chosen(self, own: Glossed, other: Glossed | None) -> tuple[Insertion, ...]:
-        return tuple(bridges(own, other) if self.glossary and self.bridges_only and other else own.found)
+    def _chosen(self, own: Glossed, other: Glossed) -> tuple[Insertion, ...]:
+        return tuple(bridges(own, other) if self.glossary and self.bridges_only else own.found)
 
-    def paraphrases(self, text: str, other: str | None = None) -> tuple[Insertion, ...]:
+    def paraphrases(self, text: str, other: str) -> tuple[Insertion, ...]:
         "What goes into `text`, when it is paired with `other`."
-        known = self._glossed([text] if other is None else [text, other], Cache())
-        return self._chosen(known[text], None if other is None else known[other])
+        known = self._glossed([text, other], Cache())
+        return self._chosen(known[text], known[other])
 
     def read(self, texts: Sequence[str], prefix: str = "", cache: Cache | None = None) -> list[Pieces]:
         "The pieces of each text. `prefix` is as for `Vocabulary.split`."
         known = self._glossed(texts, cache := cache or Cache())
-        return _pieces(self, [(text, self._chosen(known[text], None)) for text in texts], prefix, cache)
+        return _pieces(self, [(text, tuple(known[text].found)) for text in texts], prefix, cache)
 
     def pairs(self, texts: Texts, prefixes: tuple[str, str] = ("", ""), cache: Cache | None = None) -> list[Pair]:
         "The pieces of each pair of texts."

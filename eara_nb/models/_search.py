@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 
 from ..data._files import Cache
 from ..data._pairs import SENTENCES, as_pairs
+from ..eara._retriever import check_finite
 from ..encoder._forward import AttentionHook, by_length, encode, send
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._concepts import default_concept_table
@@ -184,7 +185,9 @@ class Scorer:
             # Paired with itself, a sentence is worded as in most of its pairs, so its encoding will serve them too.
             pairs = self._reader.pairs([(text, text) for text in sentences[start : start + 4096]], cache=self._cache)
             parts.append(_search_vectors(self._encodings, [first for first, _ in pairs]))
-        return torch.cat(parts)
+        vectors = torch.cat(parts)
+        check_finite(vectors.cpu().numpy())
+        return vectors
 
     def _progress(self, steps: range, title: str) -> Iterable[int]:
         return tqdm(steps, title, disable=not self._verbose, delay=5, mininterval=2, leave=False)

@@ -246,8 +246,12 @@ class Glossed:
     "A `text` and the insertions `found` for it. It keeps what `bridges` asks of it, as it may meet many others."
 
     def __init__(self, text: str, found: Sequence[Insertion] = ()) -> None:
-        self.text, self.found, self.capitals = text, found, list(_CAPITALS.finditer(text))
+        self.text, self.found = text, found
         self.offers = [(each, _content_stems(each.paraphrase)) for each in found]
+
+    @cached_property
+    def capitals(self) -> list[re.Match[str]]:
+        return list(_CAPITALS.finditer(self.text))
 
     @cached_property
     def stems(self) -> set[str]:
