@@ -87,7 +87,7 @@ def test_splitting_loses_no_letter_and_gives_no_empty_sentence(text):
 )
 def test_text_comes_back_from_html(texts, form):
     page = "<style>p {x: 1}</style><!-- <p>no</p> -->" + "".join(form.format(html.escape(text)) for text in texts)
-    assert plain_text(page).split("\n\n") == texts
+    assert [line.removeprefix("* ") for line in plain_text(page).splitlines() if line] == texts
 
 
 @quick
@@ -148,8 +148,8 @@ def document(text, kind="text/plain", charset="utf-8", **fields):
 @given(paragraphs, st.sampled_from(["utf-8", "utf-16"]), st.sampled_from(["lines", "list", "bundle"]))
 def test_text_comes_back_from_fhir(saved, texts, charset, layout):
     notes = [
-        document(f"<p>{html.escape(text)}</p>", "text/html", charset, subject={"reference": "Patient/07"})
-        for text in texts
+        document(f"<p>{html.escape(text)}</p>", "text/html", charset, id=str(n), subject={"reference": "Patient/07"})
+        for n, text in enumerate(texts)
     ]
     content = {
         "lines": "\n".join(map(json.dumps, notes)),
@@ -168,7 +168,7 @@ def test_fhir_notes_that_are_not_at_hand(saved):
     bad = document("") | {"content": [{"attachment": {"data": "Secret!"}}]}
     for content, cause in [
         ([linked], "no FHIR note"),
-        ([bad], "note 1: an attachment"),
+        ([bad], "note n: an attachment"),
         ([linked | {"content": 3}], "not FHIR"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -184,7 +184,9 @@ def test_a_folder_of_every_kind_of_note(tmp_path):
         "e.json": '{"text": "Not a note."}',
     }.items():
         (tmp_path / name).write_text(content)
-    assert list(read_corpus(tmp_path)) == ["Wound is dry.", "Na 140", "Walks well.", "K 4.1", "No fever.", "Eats well."]
+    with pytest.warns(UserWarning, match=r"and not these: 1 \.json"):
+        found = list(read_corpus(tmp_path))
+    assert found == ["Wound is dry.", "Na | 140", "Walks well.", "K | 4.1", "No fever.", "Eats well."]
 
 
 @pytest.mark.parametrize(
@@ -311,9 +313,8 @@ def test_a_label_that_was_imported_is_not_taken_for_the_answer(saved):
 
     for control in ("label", "rating", "how_alike"):
         assert read_pairs(saved([task(control, 5)], "a.json"))["label"].tolist() == [5]
-    with pytest.raises(InputError, match="record 2: the label is empty"):
-        read_pairs(saved([task("label", 5), task("label")], "a.json"))
-    with pytest.warns(UserWarning, match="taken from label. If the answers are in another"):
+    assert read_pairs(saved([task("label", 5), task("label")], "a.json"))["label"].tolist() == [5]
+    with pytest.raises(InputError, match="the answers may be in label or in another column"):
         read_pairs(saved("annotation_id,s1,s2,label,how_alike\n1,Rash.,Hives.,1,5\n", "imported.csv"))
 
 
@@ -329,18 +330,14 @@ def test_doccano_gives_its_one_label(saved, labels, field):
             read_pairs(several)
 
 
-def test_labels_that_are_missing_or_disputed_are_refused(saved):
+def test_labels_that_are_disputed_are_refused(saved):
     def task(*choices):
         results = ([{"from_name": "label", "value": {"choices": [choice]}}] for choice in choices)
         return {"data": {"s1": "Rash.", "s2": "Hives."}, "annotations": [{"result": result} for result in results]}
 
     assert read_pairs(saved([task("same", "same")], "a.json"))["label"].tolist() == ["same"]
-    for second, cause in [
-        (task(), "record 2: the label is empty"),
-        (task("same", "other"), "record 2: the label is a list"),
-    ]:
-        with pytest.raises(InputError, match=cause):
-            read_pairs(saved([task("same"), second], "a.json"))
+    with pytest.raises(InputError, match="record 2: the label is a list"):
+        read_pairs(saved([task("same"), task("same", "other")], "a.json"))
 
 
 @quick

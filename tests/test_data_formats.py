@@ -171,8 +171,8 @@ def test_raters_are_averaged(saved):
     assert "label" not in read_pairs(usual.assign(**{"Rater 1": "Ann", "Rater 2": "Ben"}))
 
 
-def test_two_stray_quotes_that_swallow_a_row_are_noticed(saved):
-    with pytest.warns(UserWarning, match="line 1: sentence1 seems to hold other rows"):
+def test_two_stray_quotes_that_swallow_a_row_are_refused(saved):
+    with pytest.raises(InputError, match="line 1: a sentence seems to hold other rows"):
         read_pairs(saved("typed.csv", "".join(f"{a},{b},{score}\n" for a, b, score in ROWS)))
 
 
@@ -235,7 +235,7 @@ DAILY (Daily).
 3. Senna
 """
 DISCHARGE_SENTENCES = [
-    "Admission Date: ___ Discharge Date: ___",
+    "Admission Date: 2101-3-4 Discharge Date: 2101-3-9",
     'Mr. ___ is a 70 year old man who came from ___ with two days of "heavy" chest pain that was not eased by rest.',
     "In the emergency room he was given aspirin and was started on Heparin, and the first set of blood tests there "
     "showed a potassium of 5.",

@@ -132,11 +132,11 @@ def test_a_large_export_needs_more_patients_for_a_template():
 def test_a_late_revision_is_still_the_original():
     notes = record("Has pain. Takes 5 mg.", "Has pain.", "Has pain. Takes 50 mg.").assign(id=["a", "b", "a"])
     with pytest.warns(UserWarning, match=r"1 row\(s\) are earlier revisions"):
-        assert told(notes) == ["new - a", "new - a", "copied a a"]
-    assert track(notes)["sentence"][1] == "Takes 50 mg."
-    for extra in ({"version": [10, 1, 9]}, {"storetime": ["2024-03-09", "", "2024-03-08"]}):
-        assert track(notes.assign(date=notes["date"][[0, 1, 0]].to_numpy(), **extra))["sentence"][1] == "Takes 5 mg."
-    assert len(track(notes.rename(columns={"id": "encounter_id"}))) == 5
+        assert told(notes.assign(revision=[1, 1, 2])) == ["new - a", "new - a", "copied a a"]
+    assert track(notes.assign(revision=[1, 1, 2]))["sentence"][1] == "Takes 50 mg."
+    assert track(notes.assign(version=[10, 1, 9]))["sentence"].iloc[-1] == "Takes 5 mg."
+    for kept in (notes, notes.assign(version=["9f3a", "", "c07e"]), notes.rename(columns={"id": "encounter_id"})):
+        assert len(track(kept)) == 5
 
 
 def test_tied_notes_are_not_each_others_sources():

@@ -7,7 +7,7 @@ __all__ = ['unwrapped', 'label_studio_label', 'is_task', 'task_record', 'filled_
 
 # %% ../../nbs/5_data/14_labelling.ipynb #6dc8bc9e
 import json
-import warnings
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean
@@ -17,7 +17,7 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from ._delimited import name_key
+from ._delimited import NUMBER, name_key
 from ._files import InputError
 from ._text import notice
 
@@ -42,13 +42,22 @@ def unwrapped(label: Any) -> Any:
 _BOOKKEEPING = {"annotation_id", "annotator", "id", "lead_time", "created_at", "updated_at", "agreement"}
 
 
+def _holds_answers(cells: "pd.Series[Any]") -> bool:
+    is_ours = re.search(
+        r"(?i)(id|position|copies|group)\d?$|^(score|rubric)$", str(cells.name)
+    )  # as on a sheet to label
+    answers = [str(unwrapped(cell)) for cell in cells if str(cell).strip()]
+    return not is_ours and bool(answers) and all(NUMBER.fullmatch(cell) or len(cell.split()) < 3 for cell in answers)
+
+
 def label_studio_label(table: pd.DataFrame, source: object, named: Sequence[str] = ()) -> list[str]:
     "The label's column: the one `named` like a label, or the only one that a Label Studio export has of its own."
     own = [name for name in table.columns if name not in _BOOKKEEPING and not name.startswith("imported_")]
     if "annotation_id" not in table.columns:
         return list(named)
-    if named and len(own) > 1 and table.index.name:  # what was imported with the tasks looks like an answer
-        notice(f"{source}: the label is taken from {named[0]}. If the answers are in another, give it in `columns`.")
+    rivals = [name for name in own if name not in named and _holds_answers(table[name])]
+    if named and rivals and table.index.name and "imported_label" not in table.columns:
+        raise InputError(f"{source}: the answers may be in {named[0]} or in another column. Choose one with `columns`.")
     if named or len(own) != 1:
         return list(named)
     notice(f"{source}: the label is taken from Label Studio's one other column. For another, choose it with `columns`.")
@@ -67,9 +76,9 @@ def task_record(value: Any, place: str) -> Any:
         return value
     answers: dict[str, list[Any]] = {}
     try:
-        for result in (
-            each for done in value["annotations"] if not done.get("was_cancelled") for each in done["result"]
-        ):
+        finished = [done for done in value["annotations"] if not done.get("was_cancelled")]
+        counted = [done for done in finished if done.get("ground_truth")] or finished
+        for result in (each for done in counted for each in done["result"]):
             if not result.get("value", {}).keys().isdisjoint(_ANSWERS):
                 answers.setdefault(normalize("NFC", result["from_name"]), []).append(unwrapped(result["value"]))
     except (KeyError, TypeError, AttributeError):
@@ -79,8 +88,8 @@ def task_record(value: Any, place: str) -> Any:
     for name in sorted({"label", *answers} & set(value["data"])):  # as when the tasks came with a model's label
         record[f"imported_{name}"] = record.pop(name)
     for name, given in answers.items():
-        if all(isinstance(answer, int | float) for answer in given):
-            record[name] = fmean(given)
+        if all(NUMBER.fullmatch(str(answer)) for answer in given):
+            record[name] = fmean(map(float, given))
         else:
             record[name] = given[0] if given.count(given[0]) == len(given) else given
     return record
@@ -90,15 +99,13 @@ _EMPTY = ("", "na", "n/a", "nan", "null")  # as R and others write an empty cell
 
 
 def filled_rows(table: pd.DataFrame, labels: list[str], source: object) -> pd.DataFrame:
-    "A sheet to label, without the rows whose `labels` columns are all empty. Any other table comes back as it is."
-    if not labels or "rubric" not in map(name_key, table.columns):
+    "Labelling under way, without the rows whose `labels` columns are all empty. Any other table comes back as it is."
+    if not labels or {"rubric", "annotationid"}.isdisjoint(map(name_key, table.columns)):
         return table
     cells = table[labels]
     empty = (cells.isna() | cells.map(lambda cell: str(cell).strip().lower() in _EMPTY)).to_numpy(bool).all(1)
     if empty.any():
         if empty.all():
             raise InputError(f"{source} has no label filled in yet. Fill in its label column, and save it.")
-        warnings.warn(
-            f"{source}: {empty.sum():,} of {len(table):,} rows have no label, and were left out.", stacklevel=2
-        )
+        notice(f"{source}: {empty.sum():,} of {len(table):,} rows have no label, and were left out.")
     return table.iloc[np.flatnonzero(~empty)]

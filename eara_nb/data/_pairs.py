@@ -436,6 +436,20 @@ def _has_header(file: File, columns: Sequence[str] | None) -> bool | None:
     return False
 
 
+def _check_no_swallowed_rows(table: pd.DataFrame, name: str, file: File) -> None:
+    "Two stray quotes make one cell of all that lies between them: the end of one row, and the start of a later one."
+    before = list(table.columns).index(name)
+    after = table.shape[1] - before - 1
+    for line, cell in table[name].items():
+        if found := re.match(r"[^\n]*([,;\t])[0-9.]+\r?\n", cell):
+            first, *_, last = cell.split("\n")
+            if first.count(found[1]) == after and last.count(found[1]) == before:
+                raise InputError(
+                    f"{file}, line {line}: a sentence seems to hold other rows. Look for a stray quote, or if the "
+                    "sentence is right, save the table as .xlsx."
+                )
+
+
 def _read(
     file: File, columns: Sequence[str] | None, with_label: bool, size: int | None
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
@@ -446,11 +460,12 @@ def _read(
         pairs = _arranged(table, chosen, keep_label=with_label)
         pairs.attrs["source"] = Path(str(file)).name
         pairs = _validated(pairs, (f"{table.index.name} {line}" for line in table.index), table[chosen[2:]])
-        for name in SENTENCES if table.index.name == "line" else []:
-            for position in np.flatnonzero(pairs[name].str.contains(r"[,;\t][0-9.]+\r?\n"))[:1]:
-                notice(f"{where(pairs, position)}: {name} seems to hold other rows. Look for a stray quote.")
+        for name in chosen[:2] if table.index.name == "line" else []:
+            _check_no_swallowed_rows(table, name, file)
         if any(markup_kind(sentence, entities=False) for sentence in pairs[SENTENCES].to_numpy().ravel()):
-            notice(f"{file}: some sentences hold HTML or RTF, which is scored as if it were words. Remove it first.")
+            notice(
+                f"{file}: some sentences hold HTML or RTF, which is scored as if it were words. Remove it first.", file
+            )
         yield table.reset_index(drop=True), pairs
 
 # %% ../../nbs/5_data/05_pairs.ipynb #6fa13957

@@ -10,29 +10,27 @@ import hashlib
 import json
 import re
 import sqlite3
-import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ._corpora import RawNote, read_notes
-from ._dates import Dates
+from ._corpora import RawNote, Wanted, read_notes
+from ._dates import Dates, in_utc
 from ._delimited import name_key
 from ._files import InputError
-from ._sentences import MARK
+from ._note_rows import as_id, is_gap, natural, required_id, scratch_database, usual_columns
+from ._sentences import BOX, unmarked
 from ._shown import Dated
 from ._tables import describe_columns, find_column
 from ._text import notice
 
 # %% ../../nbs/5_data/16_records.ipynb #ceae720e
-_PATIENTS = "subjectid patientid patient personid patid ptid mrn patientmrn patientnumber patientno subject pid"
-_IDS = "noteid documentid docid reportid id rowid"
 _DATES = "chartdate charttime notedate notedatetime date datetime timestamp dateofservice servicedate dos"
 _OTHER_DATES = re.compile(
     r"(?!.*(birth|death|adm|disch|update))(.*(date|time)|date.*|(created|written|authored)(at|on)?)"
@@ -72,41 +70,45 @@ class _Columns(NamedTuple):
     date: list[str]
     time: list[str]
     stored: list[str]
-    revision: list[str]
-    line: list[str]
+    kind: list[str]
+    sequence: list[str]
 
 
 @lru_cache(maxsize=8)
 def _columns(names: tuple[str, ...], source: str, group: str | None, date: str | None, id: str | None) -> _Columns:
     date = _date_column(names, date, source)
-    patient = [find_column(names, group, source)] if group else _named(names, _PATIENTS)[: group is None]
-    ids = [find_column(names, id, source)] if id else [name for name in _named(names, _IDS) if name not in patient][:1]
+    patient = [find_column(names, group, source)] if group else usual_columns(names, "patient")[: group is None]
+    ids = (
+        [find_column(names, id, source)] if id else [name for name in usual_columns(names, "id") if name not in patient]
+    )
     times = _twins(names, date) or _named(names, "time notetime")
-    usual = ("storetime", "revision version rev", "line linenumber linenum")
-    columns = _Columns(patient, ids, [date], times, *(_named(names, each) for each in usual))
-    if group is None and not patient:
-        if set(names).difference(*columns) or (_named(ids, "id") and not id):
-            raise InputError(
-                f"{source} has no column with a usual name for the patient. Beside the text it has: "
-                f'{describe_columns(names)}. Say which with `group`, or give "" if all the notes are one patient\'s.'
-            )
-        notice(f"{source} names no patient, so all its notes were taken for one patient's.")
+    ties = (_named(names, usual) for usual in ("storetime filed", "notetype", "noteseq"))
+    columns = _Columns(patient, ids[:1], [date], times, *ties)
+    others = set(names).difference(*columns, usual_columns(names, "line"), usual_columns(names, "revision"))
+    if group is None and not patient and (others or (_named(ids[:1], "id") and not id)):
+        raise InputError(
+            f"{source} has no column with a usual name for the patient. Beside the text it has: "
+            f'{describe_columns(names)}. Say which with `group`, or give "" if all the notes are one patient\'s.'
+        )
     return columns
 
 # %% ../../nbs/5_data/16_records.ipynb #86a4fdf1
 def _befores(text: str, sentences: Sequence[str]) -> Iterator[str]:
     "What parts each of `sentences` from the last: a space or up to two line breaks, and any list marker."
-    text, end = MARK.sub("___", text), 0
+    text, end = unmarked(text), 0
     for number, sentence in enumerate(sentences):
-        gap = text[end : max(end, text.find(sentence.partition(" ")[0], end))]
-        for word in sentence.split():
+        words = [word for word in sentence.split() if word != "|"] or ["|"]  # a table's bars may be ours
+        gap = text[end : max(end, text.find(words[0], end))]
+        for word in words:
             end = at + len(word) if (at := text.find(word, end)) >= 0 else end
         breaks = "\n" * min(2, len(f"{gap}.".splitlines()) - 1) or " "
-        yield breaks * (number > 0) + "".join(f"{marker} " for marker in gap.split())
+        yield breaks * (number > 0) + "".join(f"{marker} " for marker in gap.split() if marker != "|")
 
 
 def is_heading(sentence: str) -> bool:
-    "Whether `sentence` is a bare heading or a ruled line. A digit or a sign may be a value, and is neither."
+    "Whether `sentence` is a bare heading or a ruled line. A digit, a sign or a box may be a value, and is neither."
+    if BOX.search(sentence):
+        return False
     is_label = sentence.endswith(":") and sentence.count(" ") < 5 and not any(map(str.isdigit, sentence))
     return is_label or not (any(map(str.isalnum, sentence)) or re.fullmatch(r"\(?(\+{1,4}|\+/-|[-±↑↓])\)?", sentence))
 
@@ -115,56 +117,82 @@ class _Row(NamedTuple):
     id: str
     date: str
     stored: str
-    revision: str
-    line: str
+    kind: str
+    sequence: str
     sentences: list[str]
     before: list[str]
 
 
-def _natural(name: str) -> str:
-    return json.dumps([re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name])
-
-
 def _filled(cells: Mapping[str, str], names: Sequence[str]) -> str:
-    return next((cells[name] for name in names if cells[name].strip()), "")
+    return next((cells[name] for name in names if not is_gap(cells[name])), "")
 
 
-def _name(note: RawNote, columns: Sequence[str], source: str) -> str:
-    if columns and not _filled(note.cells, columns):
-        raise InputError(f"{source}, row {note.place}: the {columns[0]} is empty. Fill it in, or remove the row.")
-    return re.sub(r"^(\d+)\.0$", r"\1", _filled(note.cells, columns).strip())  # pandas makes 7 into 7.0
+def _patient(note: RawNote, columns: _Columns, source: str, is_chosen: bool) -> str:
+    if not columns.patient:
+        return ""
+    (column,), place = columns.patient, f"{source}, {note.where}"
+    if isinstance(note.place, str) and not note.cells[column]:
+        raise InputError(
+            f'{place}: its patient is unclear. Put each one\'s notes in one subfolder, or give `group` as "folder" if '
+            'each folder is a patient, or as "" if all the notes are one patient\'s.'
+        )
+    name = required_id(note.cells[column], column, place)
+    if name_key(column) == "subject" and not is_chosen and not re.fullmatch(r"[^\s\d]*+\d\S*", name):
+        advice = 'Say which column is the patient with `group`, or give "" if all the notes are one patient\'s'
+        raise InputError(f"{place}: the {column} looks like a title, and not a patient's id. {advice}.")
+    return name
 
 # %% ../../nbs/5_data/16_records.ipynb #79ee7822
+def _clock(cell: str) -> str:
+    "A time of day with a colon in it, if it is written as 0830, 8.30, 8h30 or a spreadsheet's share of a day."
+    clock = cell.as_text() if isinstance(cell, Dated) else cell.strip()
+    if re.fullmatch(r"0\.\d{3,}|0\.\d?5", clock):
+        return str(timedelta(seconds=round(86400 * float(clock))))
+    clock = re.sub(r"^([01]?\d|2[0-3])[.h]?([0-5]\d)([0-5]\d)?(\.0)?(?= ?[A-Za-z]|$)", r"\1:\2:\3", clock)
+    return re.sub(r":(?!\d)", "", re.sub(r"(?i)^(\d\d?) ?([ap]\.?m|h$)", r"\1:00 \2", clock)).removesuffix(" h")
+
+
 def _when(note: RawNote, columns: _Columns, dates: Dates) -> str:
     "A row's date, with its time if another column has that."
     day, time = (_filled(note.cells, names) for names in (columns.date, columns.time))
-    clock = str(time.moment.time()) if isinstance(time, Dated) and time.moment.year < 1905 else time.strip()
-    clock = re.sub(r"^([01]?\d|2[0-3])([0-5]\d)(\.0)?$", r"\1:\2", clock)  # 0830
-    if re.match(r"\d\d?:\d\d", clock):
-        date = dates.note(day, note.place, columns.date[0])
-        date = re.sub(r"[ T]0?0:00[0:.]*$", "", date)  # as a database writes a day
-        return date if ":" in date else dates.note(f"{date} {clock}", note.place, columns.time[0])
-    cell, column = (time, columns.time[0]) if sum(map(str.isdigit, time)) > 4 else (day, columns.date[0])
-    return dates.note(cell, note.place, column)
+    if isinstance(note.place, str) and not day:
+        raise InputError(f"{dates.source}, {note.place}: its name has no date. Name it as in 2024-03-14.txt.")
+    if not time:
+        return dates.note(day, note.where, columns.date[0])
+    if re.match(r"\d\d?:\d\d", clock := _clock(time)):
+        date = dates.note(day, note.where, columns.date[0])
+        date = re.sub(
+            r"[ T](0?0:00[0:.]*|12:00(:00)? AM)( ?(Z|UTC|[+-][\d:]+))?$", "", date
+        )  # as a database writes a day
+        return date if ":" in date else dates.note(f"{date} {clock}", note.where, columns.time[0])
+    if len(clock) < 8:
+        advice = "Write it as in 15:05, or rename the column if it is no time of day"
+        raise InputError(f"{dates.source}, {note.where}: the {columns.time[0]} cannot be read as a time. {advice}.")
+    return dates.note(time, note.where, columns.time[0])
 
 # %% ../../nbs/5_data/16_records.ipynb #b749d0a5
-def _row(note: RawNote, sentences: list[str], columns: _Columns, dates: Dates) -> _Row:
-    stored, revision, line = (_filled(note.cells, names) for names in columns[4:])
-    name, date = _name(note, columns.id, dates.source) or str(note.place), _when(note, columns, dates)
-    stored = stored and dates.note(stored, note.place, columns.stored[0])
-    before = list(_befores((" " if note.is_cut else "\n").join(note.lines), sentences))
-    return _Row(name, date, stored, revision, line, sentences, before)
+def _row(note: RawNote, lines: list[str], columns: _Columns, dates: Dates) -> _Row:
+    stored, kind, sequence = (_filled(note.cells, names) for names in columns[4:])
+    name = str(note.place)
+    for column in columns.id:
+        name = as_id(note.cells[column], column, f"{dates.source}, {note.where}") or note.where
+    stored = stored and dates.note(stored, note.where, columns.stored[0])
+    sentences = list(note._replace(lines=lines).sentences())
+    before = list(_befores((" " if note.is_cut else "\n").join(line.removesuffix("\n") for line in lines), sentences))
+    return _Row(name, _when(note, columns, dates), stored, kind, sequence, sentences, before)
 
 
-def _poured(notes: Iterable[RawNote], dates: Dates, *asked: str | None) -> Iterator[tuple[str, str]]:
-    "Each row that has text, as JSON, after its patient's key."
+def _poured(notes: Iterable[RawNote], dates: Dates, group: str | None, *asked: str | None) -> Iterator[tuple[str, ...]]:
+    "Each row that has text, as JSON, after its patient's key and name."
+    has_patients = True
     for note in notes:
-        columns = _columns(tuple(note.cells), dates.source, *asked)
-        if sentences := list(note.sentences()):
-            yield (
-                _natural(_name(note, columns.patient, dates.source)),
-                json.dumps(_row(note, sentences, columns, dates)),
-            )
+        columns = _columns(tuple(note.cells), dates.source, group, *asked)
+        has_patients = bool(columns.patient)
+        if "".join(lines := list(note.lines)).strip() and (row := _row(note, lines, columns, dates)).sentences:
+            patient = _patient(note, columns, dates.source, is_chosen=bool(group))
+            yield natural(patient), patient, json.dumps(row)
+    if group is None and not has_patients:
+        notice(f"{dates.source} names no patient, so all its notes were taken for one patient's.")
 
 # %% ../../nbs/5_data/16_records.ipynb #1093c768
 class Note(NamedTuple):
@@ -177,38 +205,51 @@ class Note(NamedTuple):
     before: list[str]
 
 
-def _revises(row: _Row, earlier: _Row) -> bool:
-    new, old = ({sentence for sentence in each.sentences if not is_heading(sentence)} for each in (row, earlier))
-    return row.line == earlier.line and bool(new & old) and (2 * len(new) >= len(old) or new <= old)
-
-
-def _standing(rows: Sequence[_Row]) -> list[_Row]:
-    "The rows of one id, oldest first, that no later one revises."
-    parts: list[_Row] = []
+def _with_addenda(rows: Iterable[_Row]) -> tuple[_Row, int]:
+    "One note from its `rows`, oldest first, and how many were added. A row that only repeats another adds nothing."
+    distinct: dict[tuple[str, ...], _Row] = {}
     for row in rows:
-        revised = [i for i, part in enumerate(parts) if _revises(row, part)]
-        parts = [part for i, part in enumerate(parts) if i not in revised]
-        parts.insert(min(revised, default=len(parts)), row)
-    return parts
+        distinct.setdefault(tuple(row.sentences), row)
+    first, *addenda = distinct.values()
+    sentences, before = list(first.sentences), list(first.before)
+    for row in addenda:
+        sentences += row.sentences
+        before += ["\n\n" + row.before[0], *row.before[1:]]
+    return first._replace(sentences=sentences, before=before), len(addenda)
+
+
+def _ranks(tied: Sequence[_Row], stored: Mapping[str, datetime]) -> dict[str, tuple[datetime, int]]:
+    "By id, what orders notes of one moment. Those that are numbered within a type take its places in that order."
+    ranks, numbered = {row.id: (stored[row.stored], 0) for row in tied}, defaultdict[str, list[_Row]](list)
+    for row in filter(lambda row: row.sequence, tied):
+        numbered[row.kind].append(row)
+    for own in numbered.values():
+        places = sorted(stored[row.stored] for row in own)
+        for number, row in enumerate(sorted(own, key=lambda row: natural(row.sequence))):
+            ranks[row.id] = places[number], number
+    return ranks
 
 # %% ../../nbs/5_data/16_records.ipynb #32edb525
-def _in_order(rows: Iterable[_Row], dates: Dates, counts: Counter[str]) -> list[Note]:
+def _in_order(rows: Sequence[_Row], dates: Dates, counts: Counter[str]) -> list[Note]:
     "One patient's notes. What was assumed on the way is added to `counts`."
-
-    def when(row: _Row) -> tuple[datetime, datetime]:
-        return dates.read(row.date).order, dates.read(row.stored).order if row.stored else datetime.max
-
-    found = []
-    ordered = sorted(rows, key=lambda row: (*map(_natural, (row.id, row.line, row.revision)), when(row)))
-    for name, same_id in groupby(ordered, lambda row: row.id):
-        parts, first = _standing(own := list(same_id)), min(own, key=when)
-        counts.update(revised=len(own) - len(parts), joined=len(parts) - 1)
-        sentences = [sentence for part in parts for sentence in part.sentences]
-        before = [gap for part in parts for gap in ["\n\n" * (part is not parts[0]) + part.before[0], *part.before[1:]]]
-        found.append((when(first), Note(name, dates.read(first.date).written, 0, sentences, before)))
-    turns = [[note for _, note in tied] for _, tied in groupby(sorted(found, key=itemgetter(0)), itemgetter(0))]
+    moments = {text: dates.read(text) for row in rows for text in (row.date, row.stored) if text}
+    utc = in_utc(moments.values())
+    when = {"": datetime.max} | {text: utc[moment] for text, moment in moments.items()}
+    whole, turns = [], list[list[_Row]]()
+    by_id = sorted(rows, key=lambda row: (natural(row.id), row.id, when[row.date], when[row.stored]))
+    for _, same_id in groupby(by_id, lambda row: row.id):
+        note, added = _with_addenda(same_id)
+        whole.append(note)
+        counts.update(joined=added)
+    for _, same_time in groupby(sorted(whole, key=lambda row: when[row.date]), lambda row: when[row.date]):
+        ranks = _ranks(tied := list(same_time), when)
+        turns += [[row for row in tied if ranks[row.id] == rank] for rank in sorted(set(ranks.values()))]
     counts.update(tied=sum(len(tied) for tied in turns if len(tied) > 1))
-    return [note._replace(turn=turn) for turn, tied in enumerate(turns) for note in tied]
+    return [
+        Note(row.id, moments[row.date].written, turn, row.sentences, row.before)
+        for turn, tied in enumerate(turns)
+        for row in tied
+    ]
 
 # %% ../../nbs/5_data/16_records.ipynb #fc660634
 class Patient(NamedTuple):
@@ -248,22 +289,20 @@ class Records:
 
 
 def _sort(database: sqlite3.Connection, dates: Dates) -> Counter[str]:
-    counts, rows = Counter[str](), database.execute("SELECT patient, json FROM rows ORDER BY patient, rowid")
-    for key, own in groupby(rows, itemgetter(0)):
-        notes = _in_order((_Row(*json.loads(text)) for _, text in own), dates, counts)
-        database.execute("INSERT INTO patients VALUES (?)", [json.dumps([json.loads(key)[1], notes], default=str)])
+    counts, rows = Counter[str](), database.execute("SELECT patient, json FROM rows ORDER BY key, patient, rowid")
+    for name, own in groupby(rows, itemgetter(0)):
+        notes = _in_order([_Row(*json.loads(text)) for _, text in own], dates, counts)
+        database.execute("INSERT INTO patients VALUES (?)", [json.dumps([name, notes], default=str)])
         add = "INSERT INTO said VALUES (?, 1) ON CONFLICT (hash) DO UPDATE SET patients = patients + 1"
         database.executemany(add, ([_digest(text)] for text in _said(notes)))
         counts.update(patients=1, notes=len(notes), sentences=sum(len(note.sentences) for note in notes))
     return counts
 
 # %% ../../nbs/5_data/16_records.ipynb #85749558
-_TABLES = """PRAGMA journal_mode=OFF; PRAGMA cache_size=-16384;
-    CREATE TABLE rows (patient, json); CREATE INDEX by_patient ON rows (patient); CREATE TABLE patients (json);
-    CREATE TABLE said (hash PRIMARY KEY, patients) WITHOUT ROWID"""
+_TABLES = """CREATE TABLE rows (key, patient, json); CREATE INDEX by_patient ON rows (key, patient);
+    CREATE TABLE patients (json); CREATE TABLE said (hash PRIMARY KEY, patients) WITHOUT ROWID"""
 _ASSUMED = {
-    "revised": "row(s) are earlier revisions of a note with the same id, and were left out",
-    "joined": "row(s) share an id with another that they do not revise, and were added to that note",
+    "joined": "row(s) share a note's id, and were added to it. Only a revision column lets one replace another",
     "tied": "notes have the same date and time as another of their patient's, and were not compared with it",
 }
 
@@ -280,18 +319,13 @@ def open_records(
     "Read and check a table of notes, which is as for `read_corpus`, and hold it for the block."
     if any(name and name.isdecimal() for name in (group, date, id)):
         raise InputError("Give the group, date and id columns by name, not by number.")
-    name, notes = read_notes(source, column, None)
-    with closing(sqlite3.connect("", check_same_thread=False)) as database:
-        try:
-            database.executescript(_TABLES)
-            database.executemany(
-                "INSERT INTO rows VALUES (?, ?)", _poured(notes, dates := Dates(name, day_first), group, date, id)
-            )
-            dates.settle()
-            if not (counts := _sort(database, dates)):
-                raise InputError(f"{name} holds no sentences. Give a table with a text column.")
-            for kind in filter(counts.get, _ASSUMED):
-                warnings.warn(f"{name}: {counts[kind]:,} {_ASSUMED[kind]}.", stacklevel=1)
-            yield Records(database, Size(*(counts[field] for field in Size._fields)))
-        except sqlite3.OperationalError as error:
-            raise InputError(f"Cannot keep the notes for sorting ({error}). Set TMPDIR to a disk with room.") from None
+    name, notes = read_notes(source, Wanted(column, group=group, id=id))
+    with scratch_database(_TABLES) as database:
+        dates = Dates(name, day_first)
+        database.executemany("INSERT INTO rows VALUES (?, ?, ?)", _poured(notes, dates, group, date, id))
+        dates.settle()
+        if not (counts := _sort(database, dates)):
+            raise InputError(f"{name} holds no sentences. Give a table with a text column.")
+        for kind in filter(counts.get, _ASSUMED):
+            notice(f"{name}: {counts[kind]:,} {_ASSUMED[kind]}.")
+        yield Records(database, Size(*(counts[field] for field in Size._fields)))

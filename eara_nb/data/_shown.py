@@ -35,6 +35,10 @@ class Dated(str):
 
     moment: datetime
 
+    def as_text(self) -> str:
+        "The moment, spelled so that it can be read in only one way."
+        return str(self.moment.time() if self.moment.year < 1905 else self.moment)  # a time alone has no real day
+
 
 _BY_LOCALE = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 

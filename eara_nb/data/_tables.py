@@ -307,12 +307,12 @@ def stream_table(path: PathLike, header: bool | None = None, known: Collection[s
         raise InputError(f"{file} is empty.")
     if title := table_start(file, top, known):
         top = top[title:]
-        notice(f"{file}: the header is on {unit} {top[0][0]}. What stands above it was taken for a title.")
+        notice(f"{file}: the header is on {unit} {top[0][0]}. What stands above it was taken for a title.", file)
         if table_format(file) == "text":
             top = list(islice(rows := delimited_rows(file, top[0][0], known), 50)) or top
     first, below = top[0][1], [cells for _, cells in top[1:]]
     if STSB_LINE.match("\t".join(first)):
-        notice(f"{file} has the layout of the STS benchmark. Its columns are taken for {', '.join(_STSB[:7])}.")
+        notice(f"{file} has the layout of the STS benchmark. Its columns are taken for {', '.join(_STSB[:7])}.", file)
         return Table(_STSB, _checked(file, Table(_STSB, _padded(chain(top, rows), 7, len(_STSB))), []), unit)
     header = is_header(first, below) if header is None else header
     names = _column_names(file, _fitted(first, below) if header else [""] * len(first))
@@ -331,14 +331,14 @@ def doubtful_first_row(path: PathLike, known: Collection[str] = ()) -> list[str]
 
 
 def notice_no_header(path: PathLike) -> None:
-    notice(f"{path}: the first row was taken for data. If it is a header, choose the columns by name.")
+    notice(f"{path}: the first row was taken for data. If it is a header, choose the columns by name.", path)
 
 # %% ../../nbs/5_data/04_tables.ipynb #dd379680
 def table_chunks(
     path: PathLike, header: bool | None = None, size: int | None = None, known: Collection[str] = ()
 ) -> Iterator[pd.DataFrame]:
     "The table that `read_table` gives, `size` rows at a time. There is always a first chunk, though it may be empty."
-    names, stream, unit = stream_table(path, header, known)
+    names, stream, unit = stream_table(path := as_file(path), header, known)
     width = len(names)
     if names[-1] == str(width):  # spreadsheets leave columns with no name and no content at the right
         filled = set()

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['LONGEST_SENTENCE', 'LONGEST_LINE', 'LARGEST_INPUT', 'MOST_COLUMNS', 'DEEPEST', 'check_unpacked', 'check_width',
-           'notice', 'File', 'as_file', 'is_stdin', 'file_kind', 'open_packed', 'open_bytes', 'first_bytes',
-           'open_text', 'json_values']
+           'File', 'as_file', 'is_stdin', 'file_kind', 'open_packed', 'open_bytes', 'first_bytes', 'notice',
+           'decoded_lines', 'open_text', 'json_values']
 
 # %% ../../nbs/5_data/02_text.ipynb #89630171
 import codecs
@@ -19,8 +19,8 @@ import warnings
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
@@ -47,12 +47,6 @@ def check_width(path: PathLike, columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise InputError(f"{path} has over {MOST_COLUMNS:,} columns. Keep those that are needed.")
 
-
-@cache
-def notice(message: str) -> None:
-    "Say what a reader has assumed or left out. Only once, since a file may be read several times."
-    warnings.warn(message, stacklevel=2)
-
 # %% ../../nbs/5_data/02_text.ipynb #fa685379
 @dataclass(frozen=True)
 class File:
@@ -69,10 +63,18 @@ class File:
         return "standard input" if is_stdin(self) else os.fspath(self)
 
 
+@dataclass(frozen=True)
+class _Reading(File):
+    "A file that one call is reading, perhaps several times over, and what the call has `said` about it."
+
+    said: set[str] = field(default_factory=set, compare=False, repr=False)
+
+
 def as_file(path: PathLike, encoding: str | None = None, sheet: str | int | None = None) -> File:
     "`path` as a `File`. What is given here replaces what it carries."
     file = path if isinstance(path, File) else File(path)
-    return File(file.path, encoding or file.encoding, file.sheet if sheet is None else sheet)
+    said = file.said if isinstance(file, _Reading) else set()
+    return _Reading(file.path, encoding or file.encoding, file.sheet if sheet is None else sheet, said)
 
 
 def is_stdin(path: PathLike) -> bool:
@@ -140,58 +142,50 @@ def first_bytes(path: PathLike) -> bytes:
     with open_bytes(path) as stream:
         return stream.read(4096)
 
+# %% ../../nbs/5_data/02_text.ipynb #523b4393
+def notice(message: str, about: object = None, category: type[Warning] = UserWarning) -> None:
+    "Warn, unless this reading of the file that it is `about` has said the same."
+    if isinstance(about, _Reading):
+        if message in about.said:
+            return
+        about.said.add(message)
+    warnings.warn_explicit(message, category, "eara_nb", 0)  # with no registry, which would silence the next call
+
 # %% ../../nbs/5_data/02_text.ipynb #c271527d
 _RESAVE = 'Save it as UTF-8 (in a spreadsheet, "CSV UTF-8"), or give its `encoding`.'
+_WINDOWS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "surrogateescape") for byte in range(0x80, 0x100)}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_OTHER_SCRIPT = re.compile("([\udca1-\udcff])(?!\\1)[\udca1-\udcff]{2}")
 
 
-def _encoding(file: File, line: bytes, number: int) -> str:
-    "The encoding of `file`, judged by one `line`. A byte-order mark outranks the owner's word."
-    from charset_normalizer import from_bytes
-
-    line += bytes(-len(line) % 4)  # in UTF-16 and UTF-32, the line's end is only the first byte of a character
-    candidates = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    match = from_bytes(line, steps=1, chunk_size=0, cp_isolation=candidates, preemptive_behaviour=False).best()
-    if match and match.bom:
-        return match.encoding.replace("utf_8", "utf_8_sig")  # which drops the mark
-    if file.encoding:
-        return file.encoding
-    if not match:
-        raise InputError(f"{file}, line {number}: neither UTF-8 nor Windows-1252. {_RESAVE}")
-    if match.encoding == "cp1252":
-        notice(
-            f"{file} was read as Windows-1252, as line {number} is not UTF-8. If that is wrong, give its `encoding`."
-        )
-    return match.encoding
-
-# %% ../../nbs/5_data/02_text.ipynb #4bbe9900
-_BAD_BYTE = "\udc80"
-codecs.register_error("eara_nb.mark", lambda error: (_BAD_BYTE, cast(UnicodeDecodeError, error).end))
-
-
-def _lines(file: File, encoding: str, newline: str | None, longest: int) -> Iterator[str]:
+def decoded_lines(
+    stream: IO[bytes], file: File, newline: str | None = None, longest: int = LONGEST_LINE
+) -> Generator[str, None, None]:
+    "The lines of `stream`, which holds the bytes of `file`."
+    start = stream.read(4)
+    stream.seek(0)
+    has_mark = start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    stated = json.detect_encoding(start) if has_mark else file.encoding
     try:
-        with open_bytes(file) as stream, io.TextIOWrapper(stream, encoding, "eara_nb.mark", newline) as text:
+        with io.TextIOWrapper(stream, stated or "utf-8", "surrogateescape", newline) as text:
             for number, line in enumerate(iter(partial(text.readline, longest + 1), ""), 1):
                 if len(line) > longest:
-                    raise InputError(
-                        f"{file}, line {number} has over {longest:,} characters. Put each record on its own line."
-                    )
-                if _BAD_BYTE in line:
-                    raise InputError(f"{file}, line {number} is not {codecs.lookup(encoding).name} text. {_RESAVE}")
-                yield line
+                    advice = "Put each record on its own line"
+                    raise InputError(f"{file}, line {number} has over {longest:,} characters. {advice}.")
+                yield line if line.isascii() or not _UNDECODED.search(line) else _from_windows(line, file, number)
     except LookupError:
-        raise InputError(f"There is no encoding named {encoding!r}. Give one such as utf-8 or cp1251.") from None
-    except UnicodeError:  # as from utf-16, if there is no byte-order mark
-        raise InputError(f"{file} is not {encoding} text. {_RESAVE}") from None
+        raise InputError(f"There is no encoding named {stated!r}. Give one such as utf-8 or cp1251.") from None
+    except UnicodeError:
+        raise InputError(f"{file} is not {stated} text, or is cut short. {_RESAVE}") from None
 
-# %% ../../nbs/5_data/02_text.ipynb #f1984d67
-def _decoded(file: File, newline: str | None, longest: int) -> Generator[str, None, None]:
-    for done, line in enumerate(_lines(file, "latin-1", newline, longest)):  # Latin-1 keeps every byte as it is
-        if file.encoding or not line.isascii():
-            encoding = _encoding(file, line.encode("latin-1"), done + 1)
-            yield from islice(_lines(file, encoding, newline, longest), done, None)
-            return
-        yield line
+
+def _from_windows(line: str, file: File, number: int) -> str:
+    if file.encoding:
+        raise InputError(f"{file}, line {number} is not {file.encoding} text. {_RESAVE}")
+    if _OTHER_SCRIPT.search(line) or _UNDECODED.search(line := line.translate(_WINDOWS)):
+        raise InputError(f"{file}, line {number}: neither UTF-8 nor Windows-1252. {_RESAVE}")
+    notice(f"{file}: what is not UTF-8 was read as Windows-1252. If that is wrong, give its `encoding`.", file)
+    return line
 
 # %% ../../nbs/5_data/02_text.ipynb #f4cd4d24
 _NOT_TEXT = {
@@ -211,7 +205,7 @@ def open_text(path: PathLike, newline: str | None = None, longest: int = LONGEST
     for mark, advice in _NOT_TEXT.items():
         if re.match(mark, start):
             raise InputError(f"{file} is {advice}.")
-    with closing(_decoded(file, newline, longest)) as lines:
+    with open_bytes(file) as stream, closing(decoded_lines(stream, file, newline, longest)) as lines:
         top = list(islice(lines, 5))
         if not file.encoding and 10 * sum(line.count("\0") for line in top) > sum(map(len, top)):
             raise InputError(f"{file} is binary, or UTF-16 without a byte-order mark. {_RESAVE}")

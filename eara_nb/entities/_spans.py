@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from defusedxml import DefusedXmlException, ElementTree
 
 from ..data._files import InputError, PathLike
-from ..data._sentences import MARK, split_sentences
+from ..data._sentences import MARK, split_sentences, unmarked
 from ..data._text import DEEPEST, LONGEST_LINE, file_kind, first_bytes, json_values, open_bytes
 from ..eara._matrix import TYPES
 
@@ -164,7 +164,7 @@ def _closed_up(text: str) -> tuple[str, Callable[[int], int]]:
     ends, lost = [0], [0]
     for gap in gaps.finditer(text):
         ends.append(gap.end())
-        lost.append(lost[-1] + len(gap[0]) - (1 if gap[0].isspace() else 3))
+        lost.append(lost[-1] + len(gap[0]) - (1 if gap[0].isspace() else len(unmarked(gap[0]))))
 
     def moved(offset: int) -> int:
         last = bisect_right(ends, offset) - 1
@@ -172,7 +172,7 @@ def _closed_up(text: str) -> tuple[str, Callable[[int], int]]:
             return offset - lost[last]
         return min(offset - lost[last], ends[last + 1] - lost[last + 1])  # inside a gap, no further than its new end
 
-    return gaps.sub(lambda gap: " " if gap[0].isspace() else "___", text), moved
+    return gaps.sub(lambda gap: " " if gap[0].isspace() else unmarked(gap[0]), text), moved
 
 
 def _within(spans: list[Span], start: int, end: int) -> list[Span]:
@@ -188,13 +188,15 @@ def _parts(text: str, spans: list[Span]) -> Iterator[tuple[str, list[Span]]]:
     flat, moved = _closed_up(text)
     spans, done = [Span(moved(start), moved(end), kind) for start, end, kind in spans], 0
     for sentence in split_sentences(text):
-        reach = done + len(sentence) + 1000
-        if flat.find(sentence, done, reach) < 0 and (cut := flat.find(": 1. ", done, reach) + 2) > 1:
-            flat = flat[:cut] + flat[cut + 3 :]  # the one marker that is dropped from inside a sentence
-            spans = [Span(start - 3 * (start > cut), end - 3 * (end > cut), kind) for start, end, kind in spans]
-        if (start := flat.find(sentence, done, reach)) >= 0:
-            done = start + len(sentence)
-            yield sentence, _within(spans, start, done)
+        own = []
+        # Piece by piece, since a table's bars are added, and the "1." that follows a heading is dropped.
+        for piece in re.finditer(r"[^|\s](?:(?!(?<=:) )[^|])*(?<! )", sentence):
+            if (at := flat.find(piece[0], done, done + len(piece[0]) + 1000)) < 0:
+                break
+            done, shift = at + len(piece[0]), piece.start()
+            own += [Span(start + shift, end + shift, kind) for start, end, kind in _within(spans, at, done)]
+        else:
+            yield sentence, own
 
 # %% ../../nbs/6_words/01_spans.ipynb #6a9f06b9
 def _is_xmi(path: PathLike) -> bool:
