@@ -184,7 +184,7 @@ def test_changes_writes_what_python_gives(eara, changes):
 
 def test_changes_goes_on_after_a_failure_at_the_very_end(eara, monkeypatch):
     def flush(draft):
-        if "parquet" in draft.name:  # the last output to be closed
+        if "parquet" in draft.parent.name:
             raise OSError("the disk is gone")
 
     with monkeypatch.context() as patch:
@@ -192,7 +192,7 @@ def test_changes_goes_on_after_a_failure_at_the_very_end(eara, monkeypatch):
         assert eara(ALL)[0] == 1
     Path(".a.parquet.0123abcd.part").write_text("as a kill leaves it")
     monkeypatch.delattr(Spelling, "vectors")
-    status, _, err = eara(f"{ALL} --overwrite")
+    status, _, err = eara(ALL)
     assert (status, files()) == (0, FILES) and "Going on from the 3 patient" in err
 
 

@@ -30,6 +30,7 @@ from eara_nb.data._files import (
     unfinished,
     value_hash,
 )
+from ..data._privacy import IN_MEMORY, Sources
 from ..data._text import is_stdin
 from ..eara._retriever import Vectors, check_enough, find_neighbours
 from ..encoder._backbones import PREFIX, Backbone, load_backbone
@@ -84,6 +85,9 @@ class Index(ABC):
     def search(self, queries: Vectors, k: int, is_banned: Callable[[str], bool]) -> list[list[str]]:
         "Each query's `k` nearest sentences that are not banned, best first."
 
+    def _sources(self) -> Sources:
+        return IN_MEMORY
+
     def __deepcopy__(self, memo: object) -> "Index":
         return self  # never changed, and scikit-learn copies a model's arguments for every fold
 
@@ -92,7 +96,8 @@ class Index(ABC):
         check_switches(compress=compress)
         about = _about(self.backbone, self.revision, self.pooling, self.declared, compress)
         with claiming(folder) as work:
-            write_index(work, folder, ((sentences, vectors.view) for sentences, vectors in self.shards()), about)
+            jobs = ((sentences, vectors.view) for sentences, vectors in self.shards())
+            write_index(work, folder, jobs, about, self._sources())
 
 # %% ../../nbs/7_engine/16_index.ipynb #b8d3d0e2
 @dataclass(frozen=True, eq=False)
@@ -154,6 +159,9 @@ class _SavedIndex(Index):
             return [sentences[i] for i in rows], vectors[rows]
 
         return nearest_in_shards((allowed(*shard) for shard in self.shards()), queries, k)
+
+    def _sources(self) -> Sources:
+        return [self.folder]
 
     def save(self, folder: PathLike, compress: bool = False) -> None:
         if self.record["compressed"]:
@@ -251,8 +259,9 @@ def build_index(
         about = _about(name, frozen.revision, pooling, declared, compress)
         work.agree({"notes": _notes_hash(corpus), "shard size": shard_size})
         jobs = ((shard, partial(_embed_shard, about, shard, device, verbose and not scheduler)) for shard in shards)
+        sources = [corpus] if isinstance(corpus, str | os.PathLike) else IN_MEMORY
         with connected(scheduler) if scheduler else nullcontext() as client:
-            write_index(work, out, jobs, about, client, verbose)
+            write_index(work, out, jobs, about, sources, client, verbose)
     return load_index(out)
 
 # %% ../../nbs/7_engine/16_index.ipynb #632aecc9

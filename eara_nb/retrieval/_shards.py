@@ -21,16 +21,20 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from eara_nb.data._files import (
+    Draft,
     InputError,
     PathLike,
     Work,
     atomic_file,
     check_unused,
+    commit,
+    remove,
     unfinished,
     value_hash,
     working_in,
     write_record,
 )
+from ..data._privacy import IN_MEMORY, Sources
 from ..eara._retriever import Vectors, apart, check_enough, check_finite, find_neighbours
 from ._cluster import results
 
@@ -216,16 +220,22 @@ def claiming(out: PathLike) -> Iterator[Work]:
     with working_in(unfinished(out), keep=False) as work:
         check_unused(out)
         for draft in work.folder.glob("index/.*.part"):
-            draft.unlink()
+            remove(draft)
         with suppress(OSError):
             (work.folder / "index").rmdir()  # with no shard in it, it binds us to nothing
         yield work
 
 # %% ../../nbs/7_engine/14_shards.ipynb #a9cbb2f7
 def write_index(
-    work: Work, out: PathLike, jobs: Iterable[_Job], about: Mapping[str, Any], client: Any = None, verbose: bool = False
+    work: Work,
+    out: PathLike,
+    jobs: Iterable[_Job],
+    about: Mapping[str, Any],
+    sources: Sources = IN_MEMORY,
+    client: Any = None,
+    verbose: bool = False,
 ) -> None:
-    "Do the `jobs` that `work` lacks, and make `out` of them. `about` has what `Index.save` gives it."
+    "Do the `jobs` that `work` lacks, and make `out` of them, no more open than the notes' `sources`."
     pooling, version = ("declared", 2) if about.get("declared") else (about["pooling"], 1)
     work.agree({"backbone": about["revision"], "pooling": pooling, "compression": about["compressed"]})
     folder = work.folder / "index"
@@ -239,7 +249,4 @@ def write_index(
     record["shards"] = [{"bytes": f.stat().st_size, "checksum": c} for f, c in zip(files, checksums, strict=True)]
     record["checksum"] = record_checksum(record)
     write_record(folder / "index.json", "index", version, record, overwrite=True)
-    check_unused(out)
-    if (target := Path(out).resolve()).exists():
-        target.rmdir()  # empty; Windows will not rename over it
-    folder.replace(target)
+    commit([Draft(folder, Path(out).resolve(), False, sources)])

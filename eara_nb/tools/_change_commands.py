@@ -5,7 +5,6 @@
 # %% ../../nbs/9_tools/11_change_commands.ipynb #6083aac9
 from __future__ import annotations
 
-import glob
 import re
 import sys
 import warnings
@@ -13,7 +12,6 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import eara_nb
@@ -28,7 +26,6 @@ from eara_nb.tools._commands import (
     chunks_of,
     given_flags,
     open_collections,
-    page_output,
     write_scored,
 )
 
@@ -92,7 +89,7 @@ def _compare(args: Namespace) -> None:
         return pd.DataFrame(found, columns=_ADDED)
 
     (chunks, at_risk), comparer = chunks_of(args), _open_comparer(args)
-    with table_output(args.out, args.overwrite, [at_risk]) as write:
+    with table_output(args.out, args.overwrite, [at_risk], sources=[args.data]) as write:
         write_scored(_making_room(chunks), relate, write)
 
 
@@ -138,15 +135,6 @@ def _written(patients: Iterable[pd.DataFrame], sentences: Write, totals: dict[st
     print(f"Sentences: {', '.join(f'{n:,} {status}' for status, n in counts.most_common())}.", file=sys.stderr)
 
 # %% ../../nbs/9_tools/11_change_commands.ipynb #78bd2906
-def _outputs(args: Namespace) -> tuple[Path | None, list[Path]]:
-    "The work folder, and the drafts that earlier runs left."
-    files = [Path(name).resolve() for name in (args.out, args.report, args.note_totals, args.patient_totals) if name]
-    if len(set(files)) < len(files):
-        raise InputError("Two of the outputs have the same name. Give each its own.")
-    drafts = [draft for file in files for draft in file.parent.glob(f".{glob.escape(file.name)}.{'?' * 8}.part")]
-    return unfinished(files[0]) if files else None, drafts
-
-
 @contextmanager
 def _naming_flags() -> Iterator[None]:
     try:
@@ -159,22 +147,20 @@ def _naming_flags() -> Iterator[None]:
 def _changes(args: Namespace) -> None:
     import pandas as pd
 
-    from eara_nb.data._output import table_output
+    from eara_nb.data._output import outputs
     from eara_nb.models._record import tracking
     from eara_nb.tools._record_page import RecordPage, check_fits
 
     options = given_flags(args, "group", "date", "column", "id", "day_first", "template", "scheduler")
     options |= {"comparer": _open_comparer(args), "verbose": not args.quiet}
-    options["work"], drafts = _outputs(args)
+    first = args.out or args.report or args.note_totals or args.patient_totals
+    options["work"] = unfinished(first) if first else None
     files = {by: name for by, name in (("note", args.note_totals), ("patient", args.patient_totals)) if name}
-    with _naming_flags(), ExitStack() as work, ExitStack() as outputs:  # the outputs are opened first, and closed first
-        rules = args.overwrite, [args.notes]
-        sentences = outputs.enter_context(table_output(args.out, *rules))
-        totals = {by: outputs.enter_context(table_output(name, *rules)) for by, name in files.items()}
-        page = outputs.enter_context(page_output(args.report, *rules))
+    # The results are opened before the work folder, and committed before it is cleared.
+    with _naming_flags(), ExitStack() as work, outputs(args.overwrite, [args.notes], [args.notes]) as results:
+        sentences, page = results.table(args.out), results.page(args.report)
+        totals = {by: results.table(name) for by, name in files.items()}
         patients = work.enter_context(tracking(*open_collections(args, args.notes), **options))
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
         if args.report:
             check_fits(patients.size.sentences)
         if kept := [table for table in _written(patients, sentences, totals) if args.report]:

@@ -21,7 +21,7 @@ from itertools import chain
 from typing import Any
 
 import eara_nb
-from ..data._files import InputError, check_unused
+from ..data._files import InputError, check_unused, stopping_cleanly
 from ._change_commands import CHANGES, COMPARE
 from eara_nb.tools._commands import (
     EVALUATE,
@@ -211,7 +211,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a pipe on Windows has a code page
     try:
-        with warnings.catch_warnings(), _collecting_seldom():
+        with stopping_cleanly(), warnings.catch_warnings(), _collecting_seldom():
             warnings.showwarning = _show_warning
             _COMMANDS[args.command].run(args)
             sys.stdout.flush()
