@@ -79,7 +79,7 @@ def _studies(args: Namespace) -> list["Study"]:
 def _executor(args: Namespace) -> Iterator[Executor | None]:
     "A Dask cluster, worker processes that share torch's threads, or None to work in this one."
     from concurrent.futures import ProcessPoolExecutor
-    from multiprocessing import get_context
+    from multiprocessing import active_children, get_context
 
     import torch
 
@@ -95,8 +95,14 @@ def _executor(args: Namespace) -> Iterator[Executor | None]:
             max(1, torch.get_num_threads() // args.workers),
             get_context("spawn"),
         )  # torch is not safe to fork
+        others = set(active_children())
         with ProcessPoolExecutor(args.workers, spawn, torch.set_num_threads, (threads,)) as pool:
-            yield pool
+            try:
+                yield pool
+            except KeyboardInterrupt:  # SIGTERM reaches only us, and the pool would wait for its workers' runs
+                for worker in set(active_children()) - others:
+                    worker.terminate()
+                raise
 
 # %% ../../nbs/9_tools/06_reproduce.ipynb #051288be
 def _with_full_paths(args: Namespace) -> Namespace:
