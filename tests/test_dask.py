@@ -156,4 +156,4 @@ def test_no_answer_and_no_dask(index, monkeypatch, capsys):
             assert f"No Dask scheduler answers at {wrong}" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert index("--out", "index", "--scheduler", address) == 1
-    assert "pip install 'eara_nb[dask]'" in capsys.readouterr().err and not list(Path().glob("index*"))
+    assert "pip install 'dask[distributed]'" in capsys.readouterr().err and not list(Path().glob("index*"))

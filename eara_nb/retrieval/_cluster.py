@@ -20,7 +20,7 @@ def _client(scheduler: Any) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError("A scheduler needs Dask. Install it with: pip install 'eara_nb[dask]'") from None
+        raise InputError("A scheduler needs Dask. Install it with: pip install 'dask[distributed]'") from None
     try:
         return Client(scheduler, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
