@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 BENCHMARKS := $(wildcard nbs/8_studies/*_benchmark.ipynb)
 BENCHMARK_RESULTS := $(wildcard nbs/4_results/*_speed.ipynb nbs/4_results/*_scale.ipynb)
 # Each floor in settings.ini, as a pin: torch>=2.6 becomes torch==2.6.*
-FLOORS := $(shell sed -n 's/^requirements = //p' settings.ini | tr ' ' '\n' | sed -n 's/>=\(.*\)/==\1.*/p')
+FLOORS := $(shell sed -n 's/^requirements = //p' settings.ini | tr ' ' '\n' | sed -n 's/>=\([^,]*\).*/==\1.*/p')
 OLD_TORCH := $(patsubst torch==%.*,%,$(filter torch==%,$(FLOORS)))
 LOWEST := .venv/torch-$(OLD_TORCH)
 

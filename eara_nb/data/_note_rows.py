@@ -76,7 +76,7 @@ def natural(name: str) -> str:
 
 # %% ../../nbs/5_data/19_note_rows.ipynb #8c83f287
 def _was_cut(texts: Sequence[str], full: int | None) -> bool:
-    keeps_spaces = any(left.endswith(" ") and right[:1].islower() for left, right in pairwise(texts))
+    keeps_spaces = any(left.endswith((" ", "\xa0")) and right[:1].islower() for left, right in pairwise(texts))
     are_full = all(len(text) == full for text in texts[:-1])
     return keeps_spaces or are_full or bool(markup_kind("".join(texts), entities=False))
 
@@ -128,15 +128,21 @@ def _last_revision(rows: list[NoteRow], column: str) -> tuple[list[NoteRow], Not
     return [row for row in rows if numbers[row.number] not in replaced], first
 
 
-def _parts(rows: list[NoteRow], line: str | None) -> list[list[NoteRow]]:
+def _line_number(row: NoteRow, line: str, source: object) -> int:
+    if not (number := row.cells[line].strip().removesuffix(".0")).isdecimal() or len(number) > 18:
+        raise InputError(f"{source}, row {row.number}: the {line} is no number, so its place in the note is unknown.")
+    return int(number)
+
+
+def _parts(rows: list[NoteRow], line: str | None, source: object) -> list[list[NoteRow]]:
     "The `rows` of one note, as runs of lines. An addendum may count its lines from 1 again."
-    if not line:
+    if not line or len(rows) == 1:
         return [[row] for row in rows]
     are_distinct = len({row.cells[line] for row in rows}) == len(rows)
-    parts: dict[object, dict[str, NoteRow]] = {}
+    parts: dict[str, dict[int, NoteRow]] = {}
     for row in rows:
         key = "" if are_distinct else _sameness(row, line)
-        while (taken := parts.setdefault(key, {}).setdefault(natural(row.cells[line].strip()), row)).text != row.text:
+        while (taken := parts.setdefault(key, {}).setdefault(_line_number(row, line, source), row)).text != row.text:
             key += f" after {taken.number}"
     return [[part[number] for number in sorted(part)] for part in parts.values()]
 
@@ -197,7 +203,7 @@ def whole_notes(
             own = [NoteRow(*json.loads(text)) for _, text in stored]
             standing, original = _last_revision(own, revision) if revision else (own, None)
             revised += len(own) - len(standing)
-            for part in _parts(standing, line):
+            for part in _parts(standing, line, source):
                 text = _joined([row.text for row in part], longest if lengths[longest] > 1 else None)
                 yield NoteRow(part[0].number, text, (original or part[0]).cells)
     if revised:

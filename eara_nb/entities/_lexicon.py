@@ -395,7 +395,7 @@ def cached(ingredients: object, compute: Callable[[], Any]) -> Any:
             return json.loads(stored[32:])
     value = compute()
     content = json.dumps(value).encode()
-    with suppress(InputError, OSError), atomic_file(path, overwrite=True) as draft:
+    with suppress(InputError, OSError), atomic_file(path, overwrite=True, sources=()) as draft:
         draft.write_bytes(hashlib.sha256(content).digest() + content)
     return value
 

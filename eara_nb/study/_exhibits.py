@@ -238,5 +238,5 @@ class Picture:
 def write_exhibit(exhibit: Table | Picture, stem: Path) -> None:
     "Write `exhibit` in each of its forms, in place of an earlier drawing."
     for ending, contents in exhibit.files().items():
-        with atomic_file(f"{stem}.{ending}", overwrite=True) as draft:
+        with atomic_file(f"{stem}.{ending}", overwrite=True, sources=()) as draft:
             draft.write_bytes(contents)

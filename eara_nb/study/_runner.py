@@ -259,7 +259,7 @@ def write_compact(path: PathLike, kind: str, version: int, fields: Mapping[str, 
     "Like `write_record`, but replacing `path`, and with one line to a field where that has one to a number."
     record = {"format": f"eara_nb.{kind}", "version": version, **_plain(fields)}
     lines = (f"{json.dumps(name)}:{json.dumps(value, separators=(',', ':'))}" for name, value in record.items())
-    with atomic_file(path, overwrite=True) as draft:
+    with atomic_file(path, overwrite=True, sources=()) as draft:
         draft.write_text("{" + ",\n".join(lines) + "}\n", encoding="utf-8")
 
 

@@ -98,7 +98,7 @@ COMPARE = Command("say of each pair whether it is the same, changed or unrelated
 # %% ../../nbs/9_tools/11_change_commands.ipynb #02114325
 def _declare_changes(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("notes", metavar="NOTES", help="a table with a row for each note, or - for standard input")
+    add("notes", metavar="NOTES", help="a table of notes, a folder of them, FHIR, or - for standard input")
     add("--group", metavar="COLUMN", help="the patient, if it has no usual name; '' if all are one patient's")
     add("--date", metavar="COLUMN", help="the note's date, if it has no usual name")
     template = "text that stands in N patients' notes is a template; by default 5, or 1%% if more; 0 for none"
@@ -116,7 +116,7 @@ def _declare_changes(parser: ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace those files if they exist")
     add = (reading := parser.add_argument_group("reading")).add_argument
     add("--column", help="the column of text")
-    add("--id", metavar="COLUMN", help="the column of notes' ids; rows that share one are revisions")
+    add("--id", metavar="COLUMN", help="the column of notes' ids; rows that share one are one note")
     add_file_flags(add)
     add = reading.add_mutually_exclusive_group().add_argument
     add("--day-first", action="store_const", const=True, help="03/04/2024 is in April, if the dates leave it open")

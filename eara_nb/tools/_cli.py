@@ -16,6 +16,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from itertools import chain
 from typing import Any
@@ -189,8 +190,10 @@ def build_parser() -> ArgumentParser:
     return parser
 
 # %% ../../nbs/9_tools/07_cli.ipynb #011bb050
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"eara: warning: {message}", file=sys.stderr)
+def _show_warning(said: set[str], message: Warning | str, *details: Any, **more: Any) -> None:
+    if str(message) not in said:  # a command may go over one file several times
+        said.add(str(message))
+        print(f"eara: warning: {message}", file=sys.stderr)
 
 
 @contextmanager
@@ -212,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a pipe on Windows has a code page
     try:
         with stopping_cleanly(), warnings.catch_warnings(), _collecting_seldom():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             _COMMANDS[args.command].run(args)
             sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import eara_nb
-from ..data._files import Cache, InputError, atomic_file, atomic_folder, check_unused, unfinished, working_in
+from ..data._files import Cache, InputError, atomic_folder, check_unused, unfinished, working_in
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,16 +134,14 @@ OUT_HELP = ".csv, .tsv, .json, .jsonl (each perhaps .gz), .xlsx or .parquet; by 
 
 
 @contextmanager
-def page_output(path: str | None, overwrite: bool, inputs: Iterable[str | None]) -> Iterator[TextIO]:
-    "A draft that becomes `path` when the block ends well. With no `path`, standard output."
-    from eara_nb.data._output import check_not_input
+def page_output(
+    path: str | None, overwrite: bool, inputs: Iterable[str | None], source: str | None = None
+) -> Iterator[TextIO]:
+    "A page that quotes `source`, and becomes `path` when the block ends well. With no `path`, standard output."
+    from eara_nb.data._output import outputs
 
-    check_not_input(path, inputs)
-    if not path:
-        yield sys.stdout
-        return
-    with atomic_file(path, overwrite) as draft, draft.open("w", encoding="utf-8", newline="") as out:
-        yield out
+    with outputs(overwrite, inputs, [source]) as results:
+        yield results.page(path)
 
 
 def given_flags(args: Namespace, *names: str) -> dict[str, Any]:
@@ -244,7 +242,7 @@ def _save(model: Model, folds: CrossValidation | None, args: Namespace) -> str:
     "Write the output folder, and return what there is to say of `folds`."
     title = f"Five folds, with 95% intervals{_caveat(args)}:"
     text = f"{title}\n{folds.table().to_string()}\n\n{folds.verdict()}\n" if folds else ""
-    with atomic_folder(args.out) as draft:
+    with atomic_folder(args.out, [args.data, *args.more] if folds else ()) as draft:  # cv.json has the pairs' ids
         model.save(draft)
         if folds:
             folds.save(draft / "cv.json")
@@ -385,7 +383,7 @@ def _predict(args: Namespace) -> None:
     from eara_nb.models._estimator import result_of
 
     chunks, at_risk = chunks_of(args)
-    with table_output(args.out, args.overwrite, [args.model, at_risk]) as write:
+    with table_output(args.out, args.overwrite, [args.model, at_risk], sources=[args.data]) as write:
         model, cuts = _open_model(args), _Cuts()
         flag = warn_of_unreadable(result_of(model).reader.vocabulary, (pairs for _, pairs in chunks())) > 0
         write_scored(chunks, partial(_new_columns, model, args=args, flag=flag, cuts=cuts), write)
@@ -433,7 +431,7 @@ def _figures(report: Mapping[str, Any], caveat: str) -> Iterator[str]:
 def _evaluate(args: Namespace) -> None:
     from eara_nb.study._baselines import check_up_beside_backbone
 
-    with page_output(args.report, args.overwrite, [args.model, args.data, args.train]) as page:
+    with page_output(args.report, args.overwrite, [args.model, args.data, args.train], args.data) as page:
         pairs, training = read_data(args, "test"), _training_pairs(args) if args.train else None
         model = _open_model(args)
         gives_scores = not hasattr(model, "classes_")
@@ -509,7 +507,9 @@ def _match(args: Namespace) -> None:
         raise InputError("--labelled needs --to-label.")
     if args.clusters and (args.threshold is None or args.other):
         raise InputError("--clusters needs --threshold, and a single collection.")
-    with table_output(args.out, args.overwrite, [args.model, args.file, args.other, *(args.labelled or [])]) as write:
+    sources = [name for name in (args.file, args.other) if name]
+    inputs = [args.model, *sources, *(args.labelled or [])]
+    with table_output(args.out, args.overwrite, inputs, sources, for_people=bool(args.to_label)) as write:
         files, earlier = open_collections(args, args.file, args.other), earlier_sheets(args.labelled)
         options = given_flags(args, "top", "threshold", "group", "id", "column", "whole", "candidates")
         found = eara_nb.match(_open_model(args), *files, **options)
@@ -549,7 +549,8 @@ def _declare_verify(parser: ArgumentParser) -> None:
 def _verify(args: Namespace) -> None:
     from eara_nb.data._output import table_output
 
-    with table_output(args.out, args.overwrite, [args.model, args.claims, args.corpus]) as write:
+    sources = [args.claims, args.corpus]
+    with table_output(args.out, args.overwrite, [args.model, *sources], sources) as write:
         options = given_flags(args, "top", "group", "column", "id", "claim_column", "claim_id", "whole", "retriever")
         claims, corpus = open_collections(args, args.claims, args.corpus)
         write((table := eara_nb.verify(claims, corpus, _open_model(args), **options)).round(6))
