@@ -13,12 +13,12 @@ import torch
 import transformers
 from huggingface_hub import constants, snapshot_download
 
-from eara_nb import InputError
+from eara_nb import InputError, Tagger
 from eara_nb.encoder import _hub
 from eara_nb.encoder._backbones import load_backbone
 from eara_nb.encoder._toys import declare, toy_checkpoint
 
-NAME, COMMIT = "tests/toy", "c0" * 20
+NAME, COMMIT = "someone/toy", "c0" * 20
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -27,6 +27,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
         self.server.asked.append(path)
+        self.server.agents.add(self.headers["User-Agent"])
         status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
         if trouble := self.server.trouble(path):
             status, headers = trouble
@@ -66,6 +67,7 @@ def contents(folder):
 def hub(toy, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.asked, server.waits, server.trouble = contents(toy), [], [], lambda path: None
+        server.agents = set()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -149,12 +151,35 @@ def test_shards_are_fetched(hub, toy, tmp_path):
     torch.testing.assert_close(load_backbone(NAME).weights, load_backbone(toy).weights, atol=0, rtol=0)
 
 
-def test_a_sentence_model_that_was_cached_bare_is_completed_or_said_to_be_bare(hub, tmp_path):
+def test_a_sentence_model_that_was_cached_bare_is_completed_or_refused(hub, tmp_path):
     hub.files = contents(declare(toy_checkpoint(tmp_path / "declared"), ["cls"], dense=[8]))
     snapshot_download(NAME, allow_patterns=["config.json", "tokenizer*", "model.safetensors"])
     hub.trouble = lambda path: (403, {})
-    with pytest.warns(UserWarning, match="cached without"):
-        assert load_backbone(NAME).shape.vector_width == 32
+    with pytest.raises(InputError, match="cached without"):
+        load_backbone(NAME)
     hub.trouble = lambda path: None
-    _hub._fetch_declared.cache_clear()  # as in a new process
     assert load_backbone(f"{NAME}?prefix=").shape.vector_width == 8
+
+
+@pytest.mark.parametrize("load", [load_backbone, lambda name: Tagger(model=name)])
+@pytest.mark.parametrize("slip", ["smith", "models/smth", "modles/smith", "./a/smith", "a/b/smith", Path("a/smith")])
+def test_a_mistyped_path_is_not_sent(hub, tmp_path, monkeypatch, load, slip):
+    (tmp_path / "models/smith").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="the hub was not asked"):
+        load(slip)
+    assert not hub.asked
+
+
+def test_a_cached_name_is_taken_even_beside_a_folder_like_its_owner(hub, tmp_path, monkeypatch):
+    snapshot_download(NAME)
+    (tmp_path / NAME).parent.mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert load_backbone(NAME).revision == COMMIT
+
+
+def test_no_telemetry_is_sent(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    load_backbone(NAME)
+    assert hub.agents and not any("torch/" in agent or "agent/" in agent for agent in hub.agents)
+    assert all(NAME in path for path in hub.asked)

@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
 from ..data._files import InputError, PathLike, value_hash
+from ..data._hub_names import check_hub_name
 from eara_nb.encoder._families import (
     Classifier,
     body_of,
@@ -298,6 +299,8 @@ def _departure(name: str, folder: Path, prefix: str | None) -> list[Any]:
 def locate(name: PathLike) -> tuple[Path, str]:
     "The folder that holds a backbone, and its revision."
     source, given, prefix = str(name).partition(PREFIX)
+    if not isinstance(name, str):
+        check_hub_name(Path(source))  # as a string, it could pass for a name
     folder, revision = find_checkpoint(source, partial(_preview, str(name)))
     departure = _departure(str(name), folder, prefix if given else None)
     return folder, f"{revision}+{value_hash(departure)[:8]}" if departure else revision

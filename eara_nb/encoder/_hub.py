@@ -10,10 +10,9 @@ import json
 import pickle
 import sys
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from threading import RLock
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..data._files import InputError, file_hash, value_hash
+from ..data._hub_names import cached, check_hub_name
 
 # %% ../../nbs/7_engine/19_hub.ipynb #a91bfe12
 _opening = RLock()  # transformers patches torch while it builds a model, so only one thread may
@@ -142,38 +142,28 @@ def _ask(name: str, request: Callable[[], _Answer], waits: Sequence[float] = _WA
     return _ask(name, request, waits[1:])
 
 # %% ../../nbs/7_engine/19_hub.ipynb #de58fb84
-def _cached(name: str, patterns: Sequence[str]) -> Path | None:
-    "The cached folder of `name`, unless it is known to lack a file that fits `patterns`."
-    from huggingface_hub import snapshot_download
-
-    with suppress(OSError, ValueError):
-        return Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=True))
-    return None
-
-
 def _fetch(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(_ask(name, partial(snapshot_download, name, revision=revision, allow_patterns=list(patterns))))
 
 
-@cache  # tried once in a process
 def _fetch_declared(name: str, folder: Path) -> None:
     try:
         _fetch(name, _DECLARED, folder.name)
-    except InputError:
-        warnings.warn(
+    except InputError as error:
+        raise InputError(
             f"{name} was cached without the files that declare its pooling and prefix, and they could not be fetched. "
-            "Its vectors are the plain mean of its tokens. Use it once with the network.",
-            stacklevel=2,
-        )
+            "Use it once with the network."
+        ) from error
 
 
 def _download(name: str, check: Callable[[Path], object]) -> Path:
     from huggingface_hub import HfApi
 
-    if (folder := _cached(name, CONFIG_FILES)) and not _lacks(name, folder):
-        if not _cached(name, _DECLARED):
+    check_hub_name(name)
+    if (folder := cached(name)) and not _lacks(name, folder):
+        if not cached(name, _DECLARED):
             _fetch_declared(name, folder)
         return folder
     folder = _fetch(name, _SMALL)

@@ -16,6 +16,7 @@ from types import NoneType
 from typing import Any, Self
 
 from ..data._files import InputError, PathLike, check_argument, check_switches, value_hash
+from ..data._hub_names import check_hub_name
 from ..eara._matrix import TYPES
 from ._capitals import is_plain_word
 from eara_nb.entities._lexicon import (
@@ -357,6 +358,8 @@ class Tagger:
         self._types, self._version = _all_types(types), _STATE_VERSION
         own = {} if terms is None else read_terms(terms, self._types)
         self._ready = {} if spans is None else read_spans(spans, self._types)
+        if model is not None:
+            check_hub_name(model)
         self._model = None if model is None else _ModelTagger(os.fspath(model), labels or {}, self._types)
         entries, self.resources = _compile(defaults, mesh, obo, umls, self._types)
         self._terms, self._lexicon, self._patterns = Lexicon(own), Lexicon(entries), bool(defaults)
