@@ -364,14 +364,24 @@ def test_an_index_that_was_begun_before_declarations_counted_ends_as_it_began(to
 
 
 @pytest.mark.parametrize(
-    ("file", "change", "warning"),
+    ("file", "old", "new"),
     [
-        ("modules.json", lambda text: text.replace("models.Normalize", "models.LSTM"), "not supported, among.*LSTM"),
-        ("config_sentence_transformers.json", lambda text: text.replace('name": "query"', 'name": null'), "no default"),
+        ("modules.json", "models.Normalize", "models.LSTM"),
+        ("modules.json", "models.Pooling", "models.SpladePooling"),
+        ("1_Pooling/config.json", "pooling_mode_mean_tokens", "pooling_mode_median_tokens"),
     ],
 )
-def test_what_is_not_followed_is_not_dropped_in_silence(toy_of, tmp_path, file, change, warning):
-    path = Path(declared(toy_of("bert"), tmp_path / "declared", ["mean"], prefix="query: "), file)
-    path.write_text(change(path.read_text()))
-    with pytest.warns(UserWarning, match=warning):
-        assert not load_backbone(path.parent).vocabulary.frame.prefix
+def test_a_step_that_cannot_be_followed_is_refused(toy_of, tmp_path, file, old, new):
+    folder = declared(toy_of("bert"), tmp_path / "declared", ["mean"])
+    path = Path(folder, file)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match="not supported"):
+        load_backbone(folder)
+
+
+def test_prefixes_with_no_default_are_not_dropped_in_silence(toy_of, tmp_path):
+    folder = declared(toy_of("bert"), tmp_path / "declared", ["mean"], prefix="query: ")
+    path = Path(folder, "config_sentence_transformers.json")
+    path.write_text(path.read_text().replace('name": "query"', 'name": null'))
+    with pytest.warns(UserWarning, match="no default"):
+        assert not load_backbone(folder).vocabulary.frame.prefix

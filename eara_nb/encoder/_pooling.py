@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..data._files import InputError
 from ._hub import WEIGHT_FILES
 
 # %% ../../nbs/7_engine/21_sentence_models.ipynb #f75f45b2
@@ -94,7 +95,9 @@ def _json(path: Path) -> Any:
 
 
 def _modes(config: dict[str, Any]) -> list[str]:
-    named = config.get("pooling_mode") or [mode for mode, flag in MODES.items() if config.get(f"pooling_mode_{flag}")]
+    known = {f"pooling_mode_{flag}": mode for mode, flag in MODES.items()}
+    flags = [flag for flag in known | config if flag.startswith("pooling_mode_") and config.get(flag)]
+    named = config.get("pooling_mode") or [known.get(flag, flag) for flag in flags]
     return [named] if isinstance(named, str) else named or ["mean"]
 
 
@@ -121,8 +124,14 @@ def read_declaration(name: str, folder: Path, prefix: str | None = None) -> Decl
     "What the checkpoint in `folder` declares, if it is a sentence-embedding model. `prefix` replaces its own."
     modules = [(each["type"].rpartition(".")[2], folder / each["path"]) for each in _json(folder / "modules.json")]
     kinds = [kind for kind, _ in modules]
-    if "Pooling" not in kinds:
+    if kinds in ([], ["Transformer"]):
         return None
+    refusal = InputError(
+        f"The backbone {name} declares a pooling or a step that is not supported, among {', '.join(kinds)}. "
+        "Choose another. To use its bare transformer, copy it to a folder without modules.json."
+    )
+    if "Pooling" not in kinds:
+        raise refusal
     pooling = json.loads((modules[kinds.index("Pooling")][1] / "config.json").read_bytes())
     layers = [(path, json.loads((path / "config.json").read_bytes())) for kind, path in modules if kind == "Dense"]
     dense = [(c["out_features"], c.get("activation_function", "Tanh").rpartition(".")[2]) for _, c in layers]
@@ -133,12 +142,7 @@ def read_declaration(name: str, folder: Path, prefix: str | None = None) -> Decl
         or any(activation not in _ACTIVATIONS for _, activation in dense)
         or any(config.get("use_residual") for _, config in layers)
     ):
-        warnings.warn(
-            f"The backbone {name} has steps that are not supported, among {', '.join(kinds)}. Its vectors here are "
-            "the plain mean of its tokens, and not those of sentence-transformers.",
-            stacklevel=2,
-        )
-        return None
+        raise refusal
     weights = {key: w for i, (path, _) in enumerate(layers) for key, w in _dense_weights(path, i).items()}
     prefix = _prefix(name, _json(folder / "config_sentence_transformers.json")) if prefix is None else prefix
     text = _json(folder / "sentence_bert_config.json")
