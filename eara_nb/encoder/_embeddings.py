@@ -18,19 +18,35 @@ from sklearn.preprocessing import normalize
 from tqdm.auto import tqdm
 
 from ..data._files import InputError
+from ..data._text import notice
 from ._backbones import Backbone
 from ._forward import encode, encode_focus, sentence_vectors
 from ._tokens import single_row
 
 # %% ../../nbs/7_engine/05_embeddings.ipynb #d1941731
+def _fault_of(device: str) -> str | None:
+    "Why torch cannot compute on `device`, if it cannot."
+    try:
+        torch.ones(2, device=device).sum().item()  # reading the answer waits for the kernel, and so for its error
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
 def choose_device(name: str | None = None) -> torch.device:
-    "The device called `name` (`cpu`, `cuda`, `cuda:1`, `mps`); by default a CUDA device if there is one."
+    "The device called `name` (`cpu`, `cuda`, `cuda:1`, `mps`); by default a CUDA device if there is one that works."
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        if fault := _fault_of("cuda"):
+            notice(f"This build of torch cannot use the GPU ({fault}), so the CPU is used.")
+        return torch.device("cpu" if fault else "cuda")
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     known = ["cpu", *(["cuda", *gpus] if gpus else []), *(["mps"] if torch.backends.mps.is_available() else [])]
     if str(name) not in known:
         raise InputError(f"There is no device {name!r} here. Choose from: {', '.join(known)}.")
+    if str(name).startswith("cuda") and (fault := _fault_of(name)):
+        raise InputError(f"This build of torch cannot use {name} ({fault}). Choose cpu, or install another build.")
     return torch.device(name)
 
 # %% ../../nbs/7_engine/05_embeddings.ipynb #08722992
