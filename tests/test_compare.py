@@ -161,6 +161,11 @@ def test_what_the_network_cannot_read_is_never_the_same(hub, monkeypatch):
     ]
 
 
+def test_no_rule_settles_what_cannot_be_spelled(hub):
+    pairs = [("♀ aged 40 with fever", "♂ aged 40 with fever"), ("ผู้ป่วยมีไข้", "เข่าบวม"), ("เข่าบวม", "เข่าบวม")]
+    assert [each.relation for each in Comparer()(pairs, [1.0, 0.0, 1.0])] == ["changed", "changed", "same"]
+
+
 def test_bad_input_is_refused(hub, toy):
     with pytest.raises(InputError, match=r"row 2.*over 2,000 characters"):
         compare([("a", "b"), ("secret " * 300, "b")])

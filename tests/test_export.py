@@ -20,7 +20,7 @@ from eara_nb.tools._cli import main
 from eara_nb.tools._export import export
 
 SCORED, CLASSED = load_dataset("sample").head(10), load_dataset("sample-nli").head(12)
-TEXTS = [("No fever.", "The patient has Pain"), (" Take aspirin [SEP] </s> daily\n", "é😀"), ("a", "b " * 30)]
+TEXTS = [("No fever.", "The patient has Pain"), (" Take aspirin [SEP] </s> daily\n", "é😀 and so on"), ("a", "b " * 30)]
 CARD_PAIR = [("Pt is afebrile.", "The patient has no fever.")]
 # A high rate, so that the tuned weights are far from the checkpoint's.
 QUICK = {"epochs": 1, "max_length": 400, "learning_rate": 3e-3, "batch_size": 8}
@@ -95,9 +95,9 @@ def test_casing_and_the_limit_travel(toy, tmp_path):
         model, texts = cross(cased, max_length=24), [("Pain", "No"), ("pain", "no"), ("fever", "pain " * 600)]
         ours = model.predict(texts)
     export(model, tmp_path / "out", SCORED, "a test")
-    assert abs(ours[0] - ours[1]) > 0.01 and np.allclose(
-        CrossEncoder(str(tmp_path / "out")).predict(texts), ours, atol=1e-3
-    )
+    theirs = CrossEncoder(str(tmp_path / "out"))
+    assert abs(ours[0] - ours[1]) > 0.01 and np.allclose(theirs.predict(texts[:2]), ours[:2], atol=1e-3)
+    assert np.isnan(ours[2]) and theirs.tokenizer.model_max_length == 24
 
 
 @one_family_first

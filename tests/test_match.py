@@ -23,7 +23,7 @@ WORDINGS = [
     "Take aspirin 81 mg.",
     "Take aspirin 325 mg.",
     "She has pyrexia.",
-    "=1+1 é😀",
+    "=1+1 is two, é😀",
 ]
 rows = st.lists(st.tuples(st.sampled_from("AB"), st.sampled_from(WORDINGS)), min_size=1, max_size=8)
 
@@ -84,7 +84,9 @@ def test_a_forms_lines_cost_no_more_than_their_number_and_stay_one_cluster(monke
     with pytest.warns(UserWarning, match="400 sentences have very many matches"):
         found = match(model, lines, threshold=low, whole=True, candidates=2)
     assert len(scored) < 40 * len(lines) and found.clusters["cluster"].tolist() == [1] * len(lines)
-    assert len(match(model, lines[:60], threshold=low, whole=True, candidates=2).pairs) == 60 * 59
+    assert found.pairs["incomplete"].all() and found.clusters["incomplete"].all()
+    in_full = match(model, lines[:60], threshold=low, whole=True, candidates=2).pairs
+    assert len(in_full) == 60 * 59 and not in_full["incomplete"].any()
 
 
 def test_a_damaged_network_proposes_no_pairs():
@@ -186,5 +188,3 @@ def test_what_cannot_be_matched_is_refused():
         match(load_model(STORED / "model-1-classes"), WORDINGS)
     with pytest.raises(InputError, match="top is 0"):
         match(MODELS["twin"], WORDINGS, top=0)
-    with pytest.warns(UserWarning, match="were cut"):
-        match(MODELS["twin"], ["No fever.", "pain " * 300])

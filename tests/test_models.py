@@ -106,7 +106,7 @@ def test_edge_inputs(model):
     assert np.array_equal(copy.deepcopy(model).predict([("a </s>", "b")]), model.predict([("a </s>", "b")]))
     with pytest.raises(NotFittedError):
         check_is_fitted(clone(model))
-    assert model.truncated([("Pain.", "Pain."), ("Pain.", "pain " * 600)]).tolist() == [False, True]
+    assert model.truncated([("Pain.", "Pain."), ("Pain.", "pain " * 5000)]).tolist() == [False, True]
 
 
 def test_sentence_without_tokens_gets_a_score(toy):
@@ -215,10 +215,8 @@ def test_paraphrases_are_cut_before_the_users_words(toy):
         pairs=PAIRS.assign(sentence1="a", sentence2="b"),
     )
     plain = fitted("prompt", toy, {"epochs": 0}, paraphrases=False)
-    with pytest.warns(UserWarning, match="1 of 1 pairs were cut"):
-        assert model.predict([("pain and fever", "no fever")]) == pytest.approx(
-            plain.predict([("pain and fever", "no fever")])
-        )
+    pairs = [("pain and fever", "no fever")]
+    assert model.predict(pairs) == pytest.approx(plain.predict(pairs)) and not model.truncated(pairs).any()
 
 
 HALVES = [torch.bfloat16, torch.float16]

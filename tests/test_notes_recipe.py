@@ -48,7 +48,7 @@ def test_it_learns_what_the_default_cannot_see(toy):
     assert ours > 0.95 and plain < 0.8
 
 
-texts = st.lists(st.sampled_from([*WORDS[:4], "no", "5 mg", "é😀", "."]), min_size=1, max_size=12).map(" ".join)
+texts = st.lists(st.sampled_from([*WORDS[:4], "no", "5 mg", "é", "."]), min_size=1, max_size=12).map(" ".join)
 
 
 @pytest.mark.filterwarnings("ignore:.*pairs")
@@ -70,11 +70,11 @@ def test_a_tuned_model_opens_without_its_backbone(toy, tmp_path):
     assert json.loads((tmp_path / "model/model.json").read_text())["version"] > 1  # which the first release cannot read
 
 
-def test_a_long_text_is_read_to_512_tokens_and_then_flagged(model):
-    pairs = [("pain " * count, "pain") for count in (510, 511)]
+def test_a_long_text_is_read_to_4096_tokens_and_then_gets_no_score(model):
+    pairs = [("pain " * count, "pain") for count in (4096, 4097)]
     assert model.truncated(pairs).tolist() == [False, True]
-    with pytest.warns(UserWarning, match=r"1 of 2 pairs were cut to 512 tokens \(row 2\)"):
-        model.predict(pairs)
+    with pytest.warns(UserWarning, match=r"1 of 2 pairs were cut to 4096 tokens \(row 2\)"):
+        assert np.isnan(model.predict(pairs)).tolist() == [False, True]
 
 
 def test_the_explanation_shows_which_text_is_covered(model):

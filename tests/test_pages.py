@@ -93,7 +93,7 @@ def test_score_without_clashes_is_the_networks_own(models, monkeypatch):
 def test_what_was_cut_is_struck_out_and_unpaired(models, kind):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        found = models[kind].explain("aspirin " + "," * 420 + " zebra", "No fever.")
+        found = models[kind].explain("aspirin " + "," * 4200 + " zebra", "No fever.")
     assert found.truncated and re.search(r"<del>,+ zebra</del>", found.to_html()) and "zebra~~" in repr(found)
     assert {link.word1 for link in found.links} == {"aspirin"}
 
@@ -142,11 +142,11 @@ def test_report_names_rows_of_a_shuffled_table(models):
 
 
 def test_report_says_what_tempers_it(models):
-    pairs = SCORED.head(4).assign(sentence1=["," * 420, *SCORED["sentence1"][1:4]])
+    pairs = SCORED.head(4).assign(sentence1=["," * 4200, *SCORED["sentence1"][1:4]])
     with pytest.warns(UserWarning):
         report = models["default"].evaluate(pairs, training=SCORED.head(2))
     page = report_page(models["default"], pairs, report)
-    assert "2 of these pairs repeat" in page and "1 of these pairs lost" in page and "quotes the data" in page
+    assert "2 of these pairs repeat" in page and "1 more were too long" in page and "quotes the data" in page
     assert "absolute error" in page and "absolute error" not in report_of(models["untrained"], SCORED.head(3))
 
 

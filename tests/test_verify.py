@@ -34,11 +34,6 @@ class Literal(PromptModel):
 
     classes_ = np.array(["contradiction", "entailment", "neutral"])
 
-    def truncated(self, pairs):
-        return np.zeros(len(pairs), bool)
-
-    unreadable = truncated
-
     def predict_proba(self, pairs):
         return np.eye(3)[[1 if b in a else 0 if f"{b.split()[0]} is" in a else 2 for a, b in pairs]]
 
@@ -120,12 +115,10 @@ def test_mistakes_are_refused_before_any_model_is_opened(change, message):
 
 def test_doubtful_claims_are_named_by_their_rows_in_the_answer(toy, judge):
     claims = ["Fever is present.", "Fever " * 300, "ไม่มีไข้"]
-    with pytest.warns(UserWarning, match="of the answer") as caught:
-        verify(claims, NOTES, PromptModel(backbone=judge, paraphrases=False), whole=True, retriever=toy)
-    assert [str(each.message).partition("evidence ")[2] for each in caught] == [
-        "were cut (row 2 of the answer).",
-        "are unreadable to the model (row 3 of the answer).",
-    ]
+    with pytest.warns(UserWarning, match=r"too long or unreadable \(row 2, 3 of the answer"):
+        found = verify(claims, NOTES, PromptModel(backbone=judge, paraphrases=False), whole=True, retriever=toy)
+    assert found["verdict"].isna().tolist() == found["probability"].isna().tolist() == [False, True, True]
+    assert found["dissent"][1:].isna().all()
 
 
 def run(capsys, *args):

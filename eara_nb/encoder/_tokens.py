@@ -102,7 +102,7 @@ def _shortened(pieces: Pieces, paraphrases: Container[int], length: int) -> Piec
 
 # %% ../../nbs/7_engine/01_tokens.ipynb #9544083d
 def make_room(sentences: Sequence[Pieces], room: int) -> tuple[list[Pieces], bool]:
-    "Shorten one or two sentences to `room` pieces in all. Also say whether anything was cut."
+    "Shorten one or two sentences to `room` pieces in all. Also say whether any of their own words were cut."
     kept, lengths = list(sentences), [len(s.ids) for s in sentences]
     if sum(lengths) <= room:
         return kept, False
@@ -112,10 +112,11 @@ def make_room(sentences: Sequence[Pieces], room: int) -> tuple[list[Pieces], boo
     while sum(lengths) > room and any(paraphrases):
         longer = max((i for i, left in enumerate(paraphrases) if left), key=lengths.__getitem__)
         lengths[longer] -= paraphrases[longer].popitem()[1]
+    cut = sum(lengths) > room
     for done, i in enumerate(sorted(range(len(kept)), key=lengths.__getitem__)):
         share = min(lengths[i], room // (len(kept) - done))
         kept[i], room = _shortened(kept[i], paraphrases[i], share), room - share
-    return kept, True
+    return kept, cut
 
 # %% ../../nbs/7_engine/01_tokens.ipynb #bb79acbd
 class Row(NamedTuple):

@@ -17,13 +17,24 @@ from torch.nn import functional as F
 from ..data._files import Cache
 from ..data._metrics import Floats
 from ..eara._matrix import CODES, FIRST_ENTITY
-from ..encoder._forward import AttentionHook, Encoder, by_length, encode
-from ..encoder._tokens import Pieces, Row, Vocabulary, single_row
+from ..encoder._forward import AttentionHook, Encoded, Encoder, by_length, encode
+from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._concepts import ConceptTable
 from ..entities._facts import CLASHES, Facts, clashes
 from ..entities._spelling import one_spelling, wording
 from ._inputs import Network, Pair, Texts
-from ._matching import Sentence, Side, covered, grids, match, read_sentence, sides_of
+from eara_nb.models._matching import (
+    MOST_PIECES,
+    Sentence,
+    Side,
+    covered,
+    facts_of,
+    grids,
+    in_windows,
+    match,
+    read_sentence,
+    sides_of,
+)
 
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #989ac7cb
 def _by_type(side: Side, best: Tensor) -> Tensor:
@@ -133,7 +144,7 @@ def _blocks(design: Floats, wide: bool, coverage: bool) -> list[Block]:
 class BiEncoder(Network):
     "Encodes each sentence alone, and scores by a linear head over what the two share."
 
-    reads_order, reads_types = False, True
+    reads_order, reads_types, spells_out = False, True, True
     centre: Tensor
     spread: Tensor
     head: Tensor
@@ -155,8 +166,12 @@ class BiEncoder(Network):
         for name, size in (("centre", 3), ("spread", 3), ("head", columns), ("bias", 1)):
             self.register_buffer(name, torch.ones(size))
 
+    @property
+    def limit(self) -> int:
+        return max(self.max_length, MOST_PIECES)
+
     def rows(self, pair: Pair) -> list[Row]:
-        return [single_row(sentence, self.frame, self.max_length) for sentence in pair]
+        return [row for sentence in pair for row in in_windows(sentence, self.frame, self.max_length).rows]
 
     def repeats(self, texts: Texts, cache: Cache) -> list[bool]:
         if self.concept_table.first_rules:
@@ -206,29 +221,51 @@ class BiEncoder(Network):
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #760a8329
 def _sentences(network: BiEncoder, pairs: Sequence[Pair], cache: Cache) -> list[list[Sentence]]:
     "The words of each pair's two sentences."
-    known: dict[tuple[str, Row], Sentence] = cache.get(dict, "sentences", network.concept_table, network.max_length)
+    known: dict[object, Sentence] = cache.get(dict, "sentences", network.concept_table, network.max_length)
 
-    def read(pieces: Pieces, row: Row) -> Sentence:
-        if (key := (pieces.text, row)) not in known:
+    def read(pieces: Pieces) -> Sentence:
+        key = pieces.text, in_windows(pieces, network.frame, network.max_length).rows
+        if key not in known:
             known[key] = read_sentence(pieces, network.concept_table, network.frame, network.max_length)
         return known[key]
 
-    return [list(map(read, pair, network.rows(pair))) for pair in pairs]
+    return [list(map(read, pair)) for pair in pairs]
+
+
+def _encoded(
+    network: BiEncoder, sentences: Sequence[Sentence], hook: AttentionHook | None, cache: Cache | None
+) -> tuple[Encoded, dict[Row, int]]:
+    "The states of all windows, and where each begins. To bound a step's memory, only first windows have gradients."
+    firsts = dict.fromkeys(each.rows[0] for each in sentences)
+    later = dict.fromkeys(row for each in sentences for row in each.rows[1:] if row not in firsts)
+    encoded = encode(network.encoder, list(firsts), hook=hook, frozen=network.lower_layers(cache))
+    start_of = dict(zip(firsts, encoded.starts, strict=True))
+    if later:
+        with torch.no_grad():
+            rest = encode(network.encoder, list(later), frozen=network.lower_layers(cache))
+        start_of |= {row: len(encoded.states) + start for row, start in zip(later, rest.starts, strict=True)}
+        encoded = encoded._replace(states=torch.cat([encoded.states, rest.states]))
+    return encoded, start_of
 
 # %% ../../nbs/3_models/02_bi_encoder.ipynb #7a2a11b3
+_PIECES_AT_ONCE = 2**18  # whose states take 0.4 GB in the default backbone
+
+
 def _features(
     network: BiEncoder, pairs: Sequence[Pair], hook: AttentionHook | None, cache: Cache | None
 ) -> tuple[Tensor, Tensor]:
+    if not hook and len(pairs) > 1 and sum(len(a.ids) + len(b.ids) for a, b in pairs) > _PIECES_AT_ONCE:
+        middle = len(pairs) // 2
+        halves = [_features(network, half, None, cache)[0] for half in (pairs[:middle], pairs[middle:])]
+        return torch.cat(halves), network.tensor(0)
     read = _sentences(network, pairs, cache or Cache())
-    rows = list(dict.fromkeys(each.row for pair in read for each in pair))
-    encoded = encode(network.encoder, rows, hook=hook, frozen=network.lower_layers(cache))
-    start_of = dict(zip(rows, encoded.starts, strict=True))
+    encoded, start_of = _encoded(network, [each for pair in read for each in pair], hook, cache)
     groups, parts = list(by_length([max(len(a.owners), len(b.owners)) for a, b in read], 2048)), []
     for group in groups:  # pairs of like length pad each other least
         sentences = [read[i][side] for side in (0, 1) for i in group]
-        both = sides_of(encoded, sentences, [start_of[each.row] for each in sentences])
+        both = sides_of(encoded, sentences, [start_of[row] for each in sentences for row in each.rows])
         a, b = (Side(*(field.chunk(2)[side] for field in both)) for side in (0, 1))
-        parts.append(network.compare(a, b, [(read[i][0].facts, read[i][1].facts) for i in group]))
+        parts.append(network.compare(a, b, [facts_of(read[i][0], read[i][1], network.concept_table) for i in group]))
     return torch.cat(parts).index_select(0, network.tensor(np.argsort(np.concatenate(groups))).long()), encoded.measured
 
 

@@ -38,7 +38,7 @@ from ..entities._negation import scopes
 from ..entities._spelling import UNITS, one_spelling, stems, wording
 from ..entities._tagger import tag
 from ._cloze import classifier_head
-from ._doubts import unreadable_among
+from ._doubts import unreadable_among, unreadable_pairs
 from ._inference import MEDIUM_INFERENCE_MODEL, WORDS, knows_inference
 from ._inputs import Texts, texts_of
 from ..paraphrase._glossary import add_paraphrases, default_glossary
@@ -240,6 +240,9 @@ MAX_CHARACTERS = 2000  # of a sentence
 _SURE, _BAR, _NOBODY = 0.98, 0.5, {"patient", "pt"}
 
 
+_UNREADABLE = Relation("changed", 0.5, "unreadable to the model")
+
+
 def _chance(odds: float) -> float:
     return round(min(float(expit(odds)), _SURE), 2)
 
@@ -315,11 +318,12 @@ def by_network(network: _Network, doubts: Sequence[_Doubt]) -> Iterator[Relation
     odds = _both_ways(network, pairs, bars)
     again = {i: plain for i in np.flatnonzero(odds <= bars) if (plain := explained(*pairs[i])) != pairs[i]}
     odds[list(again)] = np.fmax(odds[list(again)], _both_ways(network, list(again.values()), bars[list(again)]))
-    unreadable = unreadable_among(network.vocabulary, [text for pair in pairs for text in pair])
-    for doubt, margin in zip(doubts, odds - bars, strict=True):
+    for doubt, margin, unreadable in zip(doubts, odds - bars, unreadable_pairs(network.vocabulary, pairs), strict=True):
         chance = _chance(abs(margin) / 1.2)
-        if np.isnan(margin) or unreadable & set(doubt.texts):
-            yield Relation("changed", 0.5, "too long to compare" if np.isnan(margin) else "unreadable to the model")
+        if np.isnan(margin):
+            yield Relation("changed", 0.5, "too long to compare")
+        elif unreadable:
+            yield _UNREADABLE
         elif margin > 0:
             yield Relation("same", chance, "each follows from the other")
         else:
@@ -375,7 +379,17 @@ class Comparer:
         found = [by_rules(a, b, cosine) for (a, b), cosine in zip(pairs, cosines, strict=True)]
         doubts = [each for each in found if isinstance(each, _Doubt)]
         settled = by_network(self._network, doubts) if doubts else iter(())
-        return [next(settled) if isinstance(each, _Doubt) else each for each in found]
+        relations = [next(settled) if isinstance(each, _Doubt) else each for each in found]
+        return list(map(self._if_readable, pairs, relations))
+
+    def _if_readable(self, pair: tuple[str, str], found: Relation) -> Relation:
+        "The rules pass over symbols that they do not know, and the vector of an unreadable sentence has no subject."
+        if found.relation == "changed" or pair[0].split() == pair[1].split():
+            return found
+        vocabulary = self._sentence_model.vocabulary
+        if found.relation == "same":
+            return _UNREADABLE if unreadable_pairs(vocabulary, [pair], spelled_out=True)[0] else found
+        return _UNREADABLE if unreadable_among(vocabulary, pair) else found
 
     def __reduce__(self) -> tuple[type, tuple[PathLike, str | None]]:
         return type(self), (self.backbone, self.device)  # a worker loads its own networks

@@ -13,6 +13,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from threading import RLock
@@ -30,7 +31,7 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 
 from ..data._files import Cache, InputError, PathLike, Work, check_argument, is_switch, value_hash, working_in
 from ..data._metrics import Floats, accuracy
-from ..data._pairs import as_pairs, pairs_hash
+from ..data._pairs import as_pairs, pairs_hash, where
 from ..eara._matrix import CODES, OUTSIDE, PAPER_TYPES, SEPARATOR, START
 from ..encoder._alignment import regularizer
 from ..encoder._backbones import Backbone, load_backbone
@@ -39,7 +40,7 @@ from ..encoder._forward import AttentionHook, collate
 from ..encoder._tokens import Row
 from ..encoder._training import seeded
 from ..entities._tagger import Tagger, default_tagger
-from ._doubts import unreadable_rows, warn_of_unreadable
+from ._doubts import unreadable_pairs, warn_of_unreadable
 from ._inputs import Network, Pair, Reader, Texts, outputs_of, source_of, texts_of, warn_of_cuts
 from ._result import Classes, FitResult, Provenance, Scores, Settings, Source, reader_for, stated
 from ..paraphrase._glossary import Glossary, default_glossary
@@ -171,21 +172,24 @@ class PairModel(BaseEstimator):  # type: ignore[misc]
         return labels.intervals(self.predict(X), level)
 
     def truncated(self, X: Any) -> NDArray[np.bool_]:
-        "For each pair, whether it is too long for this model, and so loses words or paraphrases."
+        "For each pair, whether it is too long for this model, and so gets no answer."
         result = result_of(self)
         network = result.networks[0]
         pairs = result.reader.pairs(texts_of(as_pairs(X, labelled=False)), network.prefixes)
         return np.array([network.cuts(pair) for pair in pairs], dtype=bool)
 
     def unreadable(self, X: Any) -> NDArray[np.bool_]:
-        "For each pair, whether much of a sentence is unknown to the backbone, so that its answer means nothing."
-        return unreadable_rows(result_of(self).reader.vocabulary, as_pairs(X, labelled=False))
+        "For each pair, whether the backbone cannot spell it, so that it gets no answer."
+        return result_of(self).unreadable(texts_of(as_pairs(X, labelled=False)))
 
     def score(self, X: Any, y: Any = None) -> float:
         "R², or for classes the accuracy: what scikit-learn's searches compare by default."
         pairs, labels = as_pairs(X, y, labelled=True), result_of(self).labels
         measure = accuracy if isinstance(labels, Classes) else r2_score
-        return float(measure(labels.gold(pairs), self.predict(pairs)))
+        gold, answers = labels.gold(pairs), self.predict(pairs)
+        if len(missing := np.flatnonzero(pd.isna(answers))):  # one number has no way to say what it leaves out
+            raise InputError(f"{where(pairs, int(missing[0]))} gets no answer. Remove such pairs, or use evaluate.")
+        return float(measure(gold, answers))
 
     def save(self, folder: PathLike) -> None:
         "Write the model and its card to a new or empty folder. No sentence of the data or the corpus goes in."
@@ -390,5 +394,6 @@ def check_job(
     read = job.read(network, texts_of(pairs))
     if job.work:
         job.work.agree({"tags or paraphrases": [(pieces.ids, pieces.types) for pair in read for pieces in pair]})
-    warn_of_cuts(pairs, list(map(network.cuts, read)), network.max_length)
-    warn_of_unreadable(job.reader.vocabulary, [pairs])
+    warn_of_cuts(pairs, list(map(network.cuts, read)), network.limit, "Training reads only what fits.")
+    unreadable = partial(unreadable_pairs, job.reader.vocabulary, spelled_out=network.spells_out)
+    warn_of_unreadable(unreadable, [pairs], "Training learns little from them.")

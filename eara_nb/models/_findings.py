@@ -29,26 +29,26 @@ from ..entities._tagger import default_tagger
 from ._bi_encoder import BiEncoder
 from ._estimator import PairModel, result_of
 from ._inputs import Network, Pair, texts_of
-from ._matching import Side, grids, read_sentence, sides_of
+from ._matching import Side, facts_of, grids, read_sentence, sides_of
 from ._result import Classes, FitResult, Scores
 from ..paraphrase._terms import Insertion
 
 # %% ../../nbs/3_models/09_explanations.ipynb #853fb4dc
-_Places = dict[int, int]  # from a piece's number in its sentence to its position in a row
+_Places = dict[int, int]  # from a piece's number in its sentence to its position in the rows
 
 
 def _trace(network: Network, pair: Pair) -> tuple[_Places, _Places]:
-    "Where each sentence's pieces stand in the row that holds them. Those that were cut are absent."
+    "Where each sentence's pieces stand in the network's rows, laid end to end. Those that were cut are absent."
     first, second = (
         pieces._replace(types=[FIRST_ENTITY + 2 * i + side for i in range(len(pieces.ids))])
         for side, pieces in enumerate(pair)
     )
     places: tuple[_Places, _Places] = ({}, {})
-    for row in network.rows((first, second)):
-        for position, code in enumerate(row.types):
-            if code >= FIRST_ENTITY:
-                piece, side = divmod(code - FIRST_ENTITY, 2)
-                places[side][piece] = position
+    codes = [code for row in network.rows((first, second)) for code in row.types]
+    for position, code in enumerate(codes):
+        if code >= FIRST_ENTITY:
+            piece, side = divmod(code - FIRST_ENTITY, 2)
+            places[side][piece] = position
     return places
 
 # %% ../../nbs/3_models/09_explanations.ipynb #9f34109f
@@ -79,17 +79,17 @@ def _words(
 def _by_matching(network: BiEncoder, pair: Pair) -> tuple[list[list[_Word]], dict[str, float], tuple[Facts, Facts]]:
     "Both sentences' words, the measures, and the facts that the clash rules compare."
     read = [read_sentence(pieces, network.concept_table, network.frame, network.max_length) for pieces in pair]
-    encoded = encode(network.encoder, [sentence.row for sentence in read])
+    encoded = encode(network.encoder, [row for sentence in read for row in sentence.rows])
     both = sides_of(encoded, read, encoded.starts)  # together, so that a concept has one number in both
     a, b = (Side(*(field[i : i + 1] for field in both)) for i in (0, 1))
-    words = []
+    words, all_owners = [], read[0].owners + read[1].owners
     for i, (kept, own, other) in enumerate(zip(_trace(network, pair), (a, b), (b, a), strict=True)):
-        owners = [read[i].owners[kept.get(piece, 0)] for piece in range(len(pair[i].ids))]
+        owners = [all_owners[kept[piece]] if piece in kept else 0 for piece in range(len(pair[i].ids))]
         rows, columns = len(read[i].keys), len(read[1 - i].keys)
         # Every word of a concept's name matches every other in full. Of those, show the one that is nearest anyway.
         grid, plain = (grids(own, other, concepts)[0, 0, :rows, :columns] for concepts in (network.concepts, False))
         words.append(_words(pair[i], owners, own.shares[0, :rows], grid, 1e-5 * plain))
-    facts = read[0].facts, read[1].facts
+    facts = facts_of(read[0], read[1], network.concept_table)
     values = network.compare(a, b, [facts])[0, :3].tolist()
     measures = dict(zip(("cosine", "meaning match", "spelling match"), values, strict=True))
     if network.coverage:
@@ -195,11 +195,12 @@ class Findings:
 
     recipe: str
     labels: Scores | Classes
-    prediction: Any
+    prediction: Any  # NaN or None if there is no answer; then there is no interval, `terms` or `prompt` either
     interval: tuple[float, float] | None  # at 90%
     readings: list[Reading]
     uses_entities: bool
     cut_to: int | None  # the limit in tokens, if the pair went over it
+    unreadable: bool
     words: list[list[_Word]]
     attention: _Heads | None  # if attention paired the words
     terms: _Terms | None  # if matching did
@@ -215,7 +216,9 @@ def find(model: PairModel, first: str, second: str) -> Findings:
     if judge:
         (texts,) = judge.decide([whole])[1]
     (pair,) = result.reader.pairs([texts], network.prefixes)
-    answers, probabilities, _, _ = result.predict(table, cache, warn=False)
+    answers, probabilities, _, cut = result.predict(table, cache, warn=False)
+    unreadable = bool(result.unreadable([whole])[0])
+    answered = not (cut[0] or unreadable)
     if isinstance(network, BiEncoder):
         words, measures, facts = _by_matching(network, pair)
         lenient = copy(network)
@@ -225,17 +228,23 @@ def find(model: PairModel, first: str, second: str) -> Findings:
     else:
         attention, terms = _heads_to_show(result), None
         words = _by_attention(result.networks, pair, attention)
+    interval, question = None, None
+    if answered and isinstance(labels, Scores):
+        interval = tuple(labels.intervals(answers, 0.9)[0].tolist())
+    if answered and probabilities is not None:
+        question = _question(result, pair, probabilities[0].tolist())
     return Findings(
         recipe=result.provenance.recipe,
         labels=labels,
         prediction=answers.item(),
-        interval=tuple(labels.intervals(answers, 0.9)[0].tolist()) if isinstance(labels, Scores) else None,
+        interval=interval,
         readings=_readings(model, texts, pair),
         uses_entities=result.reader.tagger is not None,
-        cut_to=network.max_length if network.cuts(pair) else None,
+        cut_to=network.limit if cut[0] else None,
+        unreadable=unreadable,
         words=words,
         attention=attention,
-        terms=terms,
-        prompt=None if probabilities is None else _question(result, pair, probabilities[0].tolist()),
+        terms=terms if answered else None,
+        prompt=question,
         window=texts != whole,
     )

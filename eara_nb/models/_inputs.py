@@ -101,6 +101,7 @@ class Network(nn.Module):
     prefixes = ("", "")  # what stands before each sentence in its row
     reads_order = True  # swapping the sentences can change the output
     reads_types = False  # the output depends on entity types, so scoring needs the tagger
+    spells_out = False  # rules read the symbols that they know, even if the vocabulary lacks them
     frozen: tuple[str, int] | None = None  # the backbone's revision, and how many lower layers are still its own
 
     def __init__(self, encoder: Encoder, vocabulary: Vocabulary, max_length: int) -> None:
@@ -125,8 +126,13 @@ class Network(nn.Module):
         mode = type(self.encoder.layers[0].up), self.encoder.half_type  # the fast mode's states are its own
         return cache.get(lambda: FrozenLayers(frozen[1]), "frozen", frozen, *mode)
 
+    @property
+    def limit(self) -> int:
+        "The tokens beyond which words are lost."
+        return self.max_length
+
     def cuts(self, pair: Pair) -> bool:
-        "Whether `pair` is too long."
+        "Whether `pair` is too long, and loses words of its own."
         return any(row.cut for row in self.rows(pair))
 
     def repeats(self, texts: Texts, cache: Cache) -> list[bool]:
@@ -187,14 +193,14 @@ class CutWarning(UserWarning):
     "Some pairs were too long for the model."
 
 
-def cut_warning(count: int, total: int, places: Sequence[str], max_length: int) -> CutWarning:
+def cut_warning(count: int, total: int, places: Sequence[str], limit: int, outcome: str) -> CutWarning:
     "The warning that `count` of `total` pairs were too long. `places` names the first three."
     shown = "; ".join(places) + "; ..." * (count > 3)
-    return CutWarning(f"{count} of {total} pairs were cut to {max_length} tokens ({shown}).")
+    return CutWarning(f"{count} of {total} pairs were cut to {limit} tokens ({shown}). {outcome}".strip())
 
 
-def warn_of_cuts(pairs: pd.DataFrame, cut: Sequence[bool] | NDArray[np.bool_], max_length: int) -> None:
-    "Count the pairs that were too long, and name the first few."
+def warn_of_cuts(pairs: pd.DataFrame, cut: Sequence[bool] | NDArray[np.bool_], limit: int, outcome: str = "") -> None:
+    "Count the pairs that were too long, name the first few, and say their `outcome`."
     if positions := np.flatnonzero(cut).tolist():
         places = [where(pairs, position) for position in positions[:3]]
-        warnings.warn(cut_warning(len(positions), len(pairs), places, max_length), stacklevel=4)
+        warnings.warn(cut_warning(len(positions), len(pairs), places, limit, outcome), stacklevel=4)

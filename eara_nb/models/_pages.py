@@ -83,6 +83,8 @@ def _number(value: float, scale: Sequence[float]) -> str:
 
 
 def _answer(found: Findings) -> _Answer:
+    if found.cut_to or found.unreadable:
+        return _Answer("No answer", "for a pair that the model cannot read whole", "")
     if not (found.interval and isinstance(found.labels, Scores)):
         assert found.prompt
         return _Answer(str(found.prediction), f"with probability {max(found.prompt.probabilities.values()):.0%}", "")
@@ -204,6 +206,8 @@ def _lines(found: Findings, details: list[tuple[str, str]]) -> Iterator[str]:
         yield f"{number}: {_plain(_stretches(reading))}"
     if found.cut_to:
         yield f"Cut to {found.cut_to} tokens: ~~this~~ was not read."
+    if found.unreadable:
+        yield "Unreadable: the backbone cannot spell this pair."
     if found.window:
         yield "The evidence was read in windows, and this one decided."
     if found.prompt:
@@ -229,7 +233,8 @@ class Explanation:
     `prediction` is what `predict` gives, and `interval` its 90% bounds, or None for a class. `probabilities` are a
     prompt model's, by class or for `low` and `high`. `entities` and `paraphrases` have a list for each sentence, whose
     offsets index it as it was given. `links` join each word to its best partner, strongest first; the words of
-    paraphrases count. `clashes` names the kinds that were flagged. `truncated` says whether anything was cut.
+    paraphrases count. `clashes` names the kinds that were flagged. `truncated` says whether words were cut. Such a
+    pair, like an unreadable one, has NaN or None as its `prediction`, and no interval or probabilities.
     """
 
     def __init__(self, found: Findings) -> None:
@@ -268,5 +273,5 @@ class Explanation:
 # %% ../../nbs/9_tools/02_pages.ipynb #157a65da
 def explain(model: PairModel, first: str, second: str) -> Explanation:
     "What `model` saw in one pair."
-    warn_of_unreadable(result_of(model).reader.vocabulary, [as_pairs([(first, second)], labelled=False)])
+    warn_of_unreadable(result_of(model).unreadable, [as_pairs([(first, second)], labelled=False)])
     return Explanation(find(model, first, second))

@@ -32,7 +32,7 @@ from ..encoder._training import History, Task, seeded, train
 from ..entities._spans import TaggerLike
 from . import _similarity
 from ._cloze import Cloze, LinearProbe, classifier_head, fit_probe, usual_word
-from ._doubts import warn_of_coded_classes
+from ._doubts import check_coded_classes
 from eara_nb.models._estimator import (
     Job,
     PairModel,
@@ -120,7 +120,7 @@ def _labels_and_words(
         commonest = majority(np.array([label_of(label) for label in pairs["label"]]), 1).item()
         return Classes(tuple(words), commonest), tuple(words.values())
     if mapping is None:
-        warn_of_coded_classes(pairs, scale)
+        check_coded_classes(pairs, scale)
     return Scores(label_scale(pairs, scale)), (mapping["low"], mapping["high"]) if mapping else ("No", "Yes")
 
 # %% ../../nbs/3_models/08_prompt_model.ipynb #24f082bc
@@ -421,7 +421,7 @@ class PromptModel(PairModel):
         return np.asarray(result_of(self).predict(as_pairs(X, labelled=False)).probabilities)
 
     def predict(self, X: Any) -> NDArray[Any]:
-        "One class, or one score, for each pair."
+        "One class or score for each pair. One that is `truncated` or `unreadable` gets None, or NaN."
         return result_of(self).labels.answers(self.predict_proba(X))
 
     def explain(self, sentence1: str, sentence2: str) -> Explanation:

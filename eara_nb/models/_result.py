@@ -28,10 +28,10 @@ from ..encoder._tokens import Vocabulary
 from ..encoder._training import History, Schedule
 from ..entities._spans import TaggerLike
 from ._cloze import LinearProbe, usual_word
-from ._doubts import warn_of_unreadable
+from ._doubts import NO_ANSWER, unreadable_pairs, warn_of_unreadable
 from ._held_out import Bands, calibrated, intervals
 from ._inference import WORDS, FrozenNetwork, Judge, contradicts, members_of, shares
-from ._inputs import Network, Reader, outputs_of, source_of, texts_of, warn_of_cuts
+from ._inputs import Network, Reader, Texts, outputs_of, source_of, texts_of, warn_of_cuts
 from ..paraphrase._terms import GlossaryLike
 from ..prompts import expected_score, score_targets
 
@@ -145,8 +145,10 @@ class Classes:
         return np.array([[label_of(label) == each for each in self.classes] for label in pairs["label"]], dtype=float)
 
     def answers(self, probabilities: Floats) -> NDArray[Any]:
-        "From the label words' probabilities back to labels."
-        return np.asarray(np.array(self.classes)[probabilities.argmax(1)])
+        "From the label words' probabilities back to labels. A row without probabilities gets None."
+        answers = np.asarray(np.array(self.classes)[probabilities.argmax(1)])
+        missing = np.isnan(probabilities).any(1)
+        return np.where(missing, np.array(None), answers) if missing.any() else answers
 
 # %% ../../nbs/7_engine/10_fit_result.ipynb #683af11d
 class Source(NamedTuple):
@@ -230,15 +232,30 @@ class FitResult:
     exact: tuple[Network, ...] = field(default=(), repr=False)  # the originals, if `networks` score in fewer bits
 
     def predict(self, pairs: pd.DataFrame, cache: Cache | None = None, warn: bool = True) -> Prediction:
-        "Score a table from `as_pairs`. With `warn`, warnings name the pairs that were cut or unreadable."
+        "Score a table from `as_pairs`. Pairs that are cut or unreadable get no answer; with `warn`, they are named."
+        answers, probabilities, by_network, cut = self.guess(pairs, cache)
+        if warn:
+            warn_of_cuts(pairs, cut, self.networks[0].limit, NO_ANSWER)
+            warn_of_unreadable(self.unreadable, [pairs])
+        unread = cut | self.unreadable(texts_of(pairs))
+        if probabilities is not None:
+            probabilities[unread] = np.nan
+            return Prediction(self.labels.answers(probabilities), probabilities, None, cut)
+        assert by_network is not None
+        answers[unread], by_network[:, unread] = np.nan, np.nan
+        return Prediction(answers, None, by_network, cut)
+
+    def unreadable(self, texts: Texts) -> NDArray[np.bool_]:
+        "Which pairs the backbone cannot spell."
+        return unreadable_pairs(self.reader.vocabulary, texts, self.networks[0].spells_out)
+
+    def guess(self, pairs: pd.DataFrame, cache: Cache | None = None) -> Prediction:
+        "An answer for every pair, from as much of it as was read. This is for studies, where labels judge it."
         texts, prompt = texts_of(pairs), self.prompt
         if judge := self.judge(cache):
             outputs, cut = judge.decide(texts)[0], judge.cuts(texts)
         else:
             outputs, cut, repeats = outputs_of(self.networks, self.reader, texts, self.settings.symmetric, cache)
-        if warn:
-            warn_of_cuts(pairs, cut, self.networks[0].max_length)
-            warn_of_unreadable(self.reader.vocabulary, [pairs])
         if prompt is None:
             assert isinstance(self.labels, Scores)
             (slope, intercept), (low, high) = self.line, self.labels.scale
@@ -254,7 +271,7 @@ class FitResult:
             probabilities = calibrated(outputs, prompt.weights, prompt.bias)
         if self.exact and isinstance(self.labels, Classes):  # rounding could turn a close call, so it is made again
             close = np.flatnonzero(np.diff(np.sort(probabilities))[:, -1] < 0.1)
-            again = replace(self, networks=self.exact, exact=()).predict(pairs.iloc[close], cache, warn=False)
+            again = replace(self, networks=self.exact, exact=()).guess(pairs.iloc[close], cache)
             probabilities[close] = again.probabilities
         return Prediction(self.labels.answers(probabilities), probabilities, None, cut)
 

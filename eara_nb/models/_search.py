@@ -6,6 +6,7 @@
 __all__ = ['Scorer', 'Search', 'Found', 'candidates_for']
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #748f96f3
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -23,16 +24,15 @@ from ..eara._retriever import check_finite
 from ..encoder._forward import AttentionHook, by_length, encode, send
 from ..encoder._tokens import Pieces, Row, Vocabulary
 from ..entities._concepts import default_concept_table
-from ..entities._facts import Facts
 from ._bi_encoder import BiEncoder
 from ._inputs import Network, Pair, Reader, Texts
-from ._matching import Side, read_sentence, spellings_of, vectors_of
+from ._matching import Sentence, Side, facts_of, read_sentence, spellings_of, vectors_of
 from ._result import FitResult
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #8947802d
 class _Encoding(NamedTuple):
     pieces: Pieces  # held, so that no other object takes its id
-    facts: Facts
+    sentence: Sentence
     whole: Tensor
     start: int  # in the table of words
     words: int
@@ -71,11 +71,11 @@ class _Encodings:
     def _add(self, new: Sequence[Pieces]) -> None:
         network, stored = self.network, len(self.keys)
         read = [read_sentence(pieces, network.concept_table, network.frame, network.max_length) for pieces in new]
-        encoded = encode(network.encoder, [each.row for each in read])
+        encoded = encode(network.encoder, [row for each in read for row in each.rows])
         (wholes, meanings), numbers = vectors_of(encoded, read, encoded.starts), list[tuple[float, ...]]()
         for pieces, each, whole in zip(new, read, wholes, strict=True):
             start, total = self.words.filled + len(numbers), sum(each.weights) or 1
-            self.known[id(pieces)] = _Encoding(pieces, each.facts, whole, start, len(each.keys), each.row.cut)
+            self.known[id(pieces)] = _Encoding(pieces, each, whole, start, len(each.keys), each.rows[0].cut)
             for weight, key, kind, concept in zip(each.weights, each.keys, each.types, each.concepts, strict=True):
                 spelling, name = (self.keys.setdefault(text, len(self.keys)) for text in (key, concept))
                 numbers.append((weight / total, spelling, kind, name))
@@ -96,7 +96,7 @@ class _Encodings:
 class _CachedBiEncoder(Network):
     "Scores as a bi-encoder does, from its `encodings`."
 
-    reads_order, reads_types = False, True
+    reads_order, reads_types, spells_out = False, True, True
     chunk = 2**16  # few of a chunk's sentences are new, and the encoder is slow on a handful
 
     def __init__(self, encodings: _Encodings, vocabulary: Vocabulary) -> None:
@@ -123,9 +123,8 @@ class _CachedBiEncoder(Network):
         for places in by_length([max(1, sides[i][0].words) for i in order], 2048):
             group = [order[place] for place in places]
             a, b = (self.encodings.side([sides[i][side] for i in group]) for side in (0, 1))
-            scores[group] = network.score(
-                network.compare(a, b, [(sides[i][0].facts, sides[i][1].facts) for i in group])
-            )
+            facts = [facts_of(sides[i][0].sentence, sides[i][1].sentence, network.concept_table) for i in group]
+            scores[group] = network.score(network.compare(a, b, facts))
         return scores, self.tensor(0)
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #bbb9e5b4
@@ -153,7 +152,7 @@ def _for_search(result: FitResult) -> tuple[Reader, BiEncoder]:
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #2df4a15b
 class Scorer:
-    "Scores pairs of sentences, each once. `known` has the scores so far, and `cut` whether any pair was too long."
+    "Scores pairs of sentences, each once. `known` has the scores so far, NaN where the model gives none."
 
     def __init__(self, result: FitResult, verbose: bool = False) -> None:
         self._reader, network = _for_search(result)
@@ -161,7 +160,7 @@ class Scorer:
         if network is result.networks[0]:
             result = replace(result, networks=(_CachedBiEncoder(self._encodings, self._reader.vocabulary),))
         self._result, self.symmetric = result, result.settings.symmetric
-        self.known, self.cut, self._checked = dict[tuple[str, str], float](), False, set[str]()
+        self.known, self._checked = dict[tuple[str, str], float](), set[str]()
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
         "The model's score for each pair."
@@ -175,7 +174,6 @@ class Scorer:
             chunk = new[start : start + step]
             found = self._result.predict(pd.DataFrame(chunk, columns=SENTENCES, dtype=object), self._cache, warn=False)
             self.known.update(zip(chunk, found.answers.tolist(), strict=True))
-            self.cut |= bool(found.cut.any())
         return [self.known[key] for key in keys]
 
     def vectors(self, sentences: Sequence[str]) -> Tensor:
@@ -205,7 +203,8 @@ class Search:
         return self.top is None and sum(score >= (self.threshold or 0) for score in scores) > len(scores) / 4
 
     def keep(self, scored: dict[str, float]) -> dict[str, float]:
-        best = sorted(scored.items(), key=lambda item: -item[1])[: self.top]
+        answered = [item for item in scored.items() if not math.isnan(item[1])]
+        best = sorted(answered, key=lambda item: -item[1])[: self.top]
         return {text: score for text, score in best if self.threshold is None or score >= self.threshold}
 
 # %% ../../nbs/7_engine/17_pair_search.ipynb #2243dc20

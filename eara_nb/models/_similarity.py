@@ -23,7 +23,7 @@ from ..encoder._alignment import Regularizer
 from ..encoder._forward import Encoder
 from ..entities._spans import TaggerLike
 from ._bi_encoder import BiEncoder
-from ._doubts import warn_of_coded_classes
+from ._doubts import check_coded_classes
 from eara_nb.models._estimator import (
     Job,
     PairModel,
@@ -137,7 +137,7 @@ def _fit(
     plan, texts, exclude = _plan_in(work, model, pairs), texts_of(pairs), [*_sentences(held), *_sentences(exclude)]
     settings, labels = plan.settings, np.concatenate([numeric_labels(pairs), numeric_labels(held)])
     parts = _parts(pairs, settings, len(held), model.seed)
-    warn_of_coded_classes(pairs, settings.scale)
+    check_coded_classes(pairs, settings.scale, chosen=True)
     job = start_job(model, plan, pairs, work, cache)
     with torch.device("meta"):  # an empty network is enough to say which pairs will be cut
         empty = similarity_network(Encoder(job.backbone.shape), job.backbone.vocabulary, settings, job.provenance, None)
@@ -245,7 +245,7 @@ class SimilarityModel(PairModel):
         return self
 
     def predict(self, X: Any) -> Floats:
-        "One score for each pair. Networks that were trained on folds vote by their mean."
+        "One score for each pair, or NaN if it is `truncated` or `unreadable`. Several networks vote by their mean."
         return result_of(self).predict(as_pairs(X, labelled=False)).answers
 
     def explain(self, sentence1: str, sentence2: str) -> Explanation:
@@ -255,6 +255,7 @@ class SimilarityModel(PairModel):
     def evaluate(self, X: Any, y: Any = None, *, training: Any = None) -> dict[str, Any]:
         """`n`, `pearson`, `spearman`, `mae`, `bias`, their 95% `intervals`, and the no-training `baselines`.
 
+        Pairs that get no score are in no figure, and are counted as `unanswered`.
         Networks that vote add `average_pearson`. Given the `training` pairs, it warns of their `overlap` with `X`.
         """
         pairs = as_pairs(X, y, labelled=True)

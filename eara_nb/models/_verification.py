@@ -31,6 +31,7 @@ from ._doubts import UnreadableWarning
 from ._estimator import PairModel
 from ._inputs import CutWarning
 from ._prompt import PromptModel
+from ._result import Classes
 
 # %% ../../nbs/3_models/10_verification.ipynb #2f0861a4
 class Evidence:
@@ -90,8 +91,10 @@ def passages_of(found: Sequence[pd.DataFrame]) -> pd.DataFrame:
 # %% ../../nbs/3_models/10_verification.ipynb #e179c83d
 def verdicts_of(passages: pd.DataFrame, probabilities: Floats, words: Mapping[Any, str | None]) -> pd.DataFrame:
     "A row for each claim, from its passages' probabilities. `words` has each class's label word, in their order."
-    judged = passages.assign(verdict=np.array(list(words))[probabilities.argmax(1)], probability=probabilities.max(1))
-    best, sided = judged.groupby(level=0).head(1), judged[judged["verdict"].map(words) != "maybe"]
+    verdicts = Classes(tuple(words), majority="").answers(probabilities)
+    judged = passages.assign(verdict=verdicts, probability=probabilities.max(1))
+    takes_a_side = judged["verdict"].notna() & (judged["verdict"].map(words) != "maybe")
+    best, sided = judged.groupby(level=0).head(1), judged[takes_a_side]
     against = sided[sided["verdict"].to_numpy() != best["verdict"].loc[sided.index].to_numpy()]
     dissent = against["source"].astype(object).groupby(level=0).head(1)
     return best[["verdict", "probability", *passages.columns]].assign(dissent=dissent)
@@ -146,17 +149,17 @@ def _words(model: PairModel) -> dict[Any, str | None]:
 def _judge(model: PairModel, evidence: "pd.Series[str]", claims: "pd.Series[str]") -> Floats:
     "The probabilities for each passage of `evidence`, whose index is its claim's number."
     pairs = list(zip(evidence, claims[evidence.index], strict=True))
-    for flags, fault in (
-        (model.truncated(pairs), "were cut"),
-        (model.unreadable(pairs), "are unreadable to the model"),
-    ):
-        if len(rows := evidence.index[flags].unique() + 1):
-            notice(f"{len(rows):,} claims or their evidence {fault} (row {_first_few(rows)} of the answer).")
     steps = tqdm(range(0, len(pairs), 64), "Judging", disable=not model.verbose, delay=5, mininterval=2, leave=False)
     with warnings.catch_warnings():
         for category in (CutWarning, UnreadableWarning):
             warnings.simplefilter("ignore", category)
-        return np.concatenate([model.predict_proba(pairs[start : start + 64]) for start in steps])
+        probabilities = np.concatenate([model.predict_proba(pairs[start : start + 64]) for start in steps])
+    if len(rows := evidence.index[np.isnan(probabilities).any(1)].unique() + 1):
+        notice(
+            f"{len(rows):,} claims could not be judged by all their evidence, since they or it are too long or "
+            f"unreadable (row {_first_few(rows)} of the answer)."
+        )
+    return probabilities
 
 # %% ../../nbs/3_models/10_verification.ipynb #814e7a9b
 def verify(
@@ -181,6 +184,7 @@ def verify(
 
     A row of the answer has the claim's `id`, `position` and text; the `verdict` and its `probability`; the `evidence`
     with its `source` and `source_positions`; and under `dissent` a source that says otherwise, if one was found.
+    The verdict is empty if the claim or its evidence is too long for the model, or unreadable.
     """
     model = PromptModel() if model is None else model
     columns = {"group": group, "column": column, "id": id, "claim_column": claim_column, "claim_id": claim_id}

@@ -68,7 +68,8 @@ def _untrained(pairs: pd.DataFrame, backbone: PathLike, device: str | None, cach
     if new := [pair for pair in texts_of(pairs) if pair not in known]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This model is untrained")
-            known.update(zip(new, SimilarityModel(backbone=backbone, device=device).predict(new), strict=True))
+            untrained = result_of(SimilarityModel(backbone=backbone, device=device))
+        known.update(zip(new, untrained.guess(as_pairs(new, labelled=False)).answers, strict=True))
     return np.array([known[pair] for pair in texts_of(pairs)])
 
 # %% ../../nbs/8_studies/02_baselines.ipynb #6cae66db

@@ -31,7 +31,7 @@ from eara_nb.data._metrics import (
 )
 from ..data._pairs import as_pairs, numeric_labels, pairs_hash
 from ..models._estimator import PairModel, check_arguments, check_fit, result_of
-from ..models._evaluation import baseline_report, report_table
+from ..models._evaluation import answered_rows, baseline_report, report_table
 from ..models._inputs import texts_of
 from ..models._prompt import PromptModel
 from ..models._result import Classes, Scores, check_known, label_of
@@ -52,9 +52,17 @@ def _check_model(model: object) -> None:
 
 
 def _perform(run: Run, checkpoints: PathLike | None) -> tuple[NDArray[Any], dict[str, Any]]:
-    "The run's predictions, and a description of its model."
+    "The run's predictions, None where `predict` would give none, and a description of its model."
     record = run.perform() if checkpoints is None else perform_once(run, Path(checkpoints) / f"{run.key}.json")
-    return np.array(record["test"]["prediction"]), describe(record["about"])
+    answers = np.array(record["test"]["prediction"])
+    if unanswered := record["test"].get("unanswered"):
+        answers = np.where(unanswered, np.array(None), answers)
+    return answers, describe(record["about"])
+
+
+def _only(rows: NDArray[np.bool_], answers: NDArray[Any]) -> NDArray[Any]:
+    "The `answers` of `rows`, of the type that they have without the None."
+    return np.array(answers[rows].tolist())
 
 
 def _baselines(model: Model, split: Split, backbone: PathLike | None, cache: Cache) -> _Guesses:
@@ -81,7 +89,7 @@ def _untrained(model: Model, pairs: pd.DataFrame, cache: Cache) -> _Guesses:
         return {}
     with suppress(NotFittedError), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This model is untrained")
-        return {_UNTRAINED: result_of(fresh, cache).predict(pairs, cache, warn=False).answers}
+        return {_UNTRAINED: result_of(fresh, cache).guess(pairs, cache).answers}
     return {}
 
 
@@ -118,7 +126,9 @@ class CrossValidation:
 
     def verdict(self) -> str:
         "In one sentence: better than no training, worse, or too few labels to tell."
-        return _verdict(self.record)
+        count = self.record["data"].get("unanswered")
+        left_out = f" {count} pairs got no answer, being too long or unreadable, and are in no figure." if count else ""
+        return _verdict(self.record) + left_out
 
     def save(self, path: PathLike) -> None:
         "Write the record to a new JSON file."
@@ -162,7 +172,8 @@ def cross_validate(
     """Train a model like `model` for each fold, and judge their out-of-fold predictions beside the baselines.
 
     `group` names a column whose rows stay in one fold, or is `"sentence"` for folds that share no sentence. With a
-    folder for `checkpoints`, the same call goes on after an interruption. `cache` is as in `fit`.
+    folder for `checkpoints`, the same call goes on after an interruption. `cache` is as in `fit`. Pairs that get no
+    answer are in no figure, and the record's `data` counts them as `unanswered`.
     """
     _check_model(model)
     check_arguments(checkpoints=checkpoints, cache=cache)
@@ -175,11 +186,13 @@ def cross_validate(
         parts.append(pd.DataFrame(guesses, split.test.index))
     columns = {str(name): column.to_numpy() for name, column in pd.concat(parts).sort_index().items()}
     fold, predicted = columns.pop("fold"), columns.pop("model")
-    columns |= _untrained(model, pairs, cache)
+    answered = answered_rows(pairs, predicted)
+    baselines = {name: values[answered] for name, values in (columns | _untrained(model, pairs, cache)).items()}
+    data = {"rows": len(pairs), "sha256": pairs_hash(pairs), "folds": int(folds), "group": group}
     record = {
         "model": description,
-        "data": {"rows": len(pairs), "sha256": pairs_hash(pairs), "folds": int(folds), "group": group},
-        **_judged(pairs["label"].to_numpy(), predicted, columns, classes="majority" in columns),
+        "data": data | {"unanswered": int((~answered).sum())},
+        **_judged(pairs["label"].to_numpy()[answered], _only(answered, predicted), baselines, "majority" in columns),
         "predictions": {"id": row_ids(pairs), "fold": fold.tolist(), "prediction": predicted.tolist()},
     }
     return CrossValidation(record)
@@ -215,7 +228,10 @@ class FewShot:
                 values = {arm: np.array([draw[arm][metric] for draw in draws], float) for arm in arms}
                 columns[metric] = {arm: _mean_and_spread(each) for arm, each in values.items()}
                 columns[metric]["with minus without"] = _paired(values[EXPLAINED] - values[PLAIN])
-        return pd.DataFrame(columns).fillna("")
+        table = pd.DataFrame(columns).fillna("")
+        if any(unanswered := [run.get("unanswered", 0) for run in self.record["runs"]]):
+            table["unanswered, in no figure"] = f"{np.mean(unanswered):g}"
+        return table
 
     def save(self, path: PathLike) -> None:
         "Write the record to a new JSON file."
@@ -233,11 +249,10 @@ def _one_draw(
     for name, arm in {"untuned": untuned, PLAIN: plain, EXPLAINED: explained}.items():
         guesses[name], description = _perform(Run(arm, split, cache=cache), checkpoints)
 
-    gold, classes, baselines = (
-        test["label"].to_numpy(),
-        isinstance(labels, Classes),
-        _baselines(model, split, baseline, cache),
-    )
+    answered = answered_rows(test, guesses[PLAIN])  # paraphrases are cut first, so they cost no arm an answer
+    test, guesses = test[answered], {name: _only(answered, values) for name, values in guesses.items()}
+    gold, classes = test["label"].to_numpy(), isinstance(labels, Classes)
+    baselines = {name: values[answered] for name, values in _baselines(model, split, baseline, cache).items()}
     metrics = {name: baseline_report(gold, values, classes) for name, values in baselines.items()}
     metrics |= {name: (class_report if classes else score_report)(gold, values) for name, values in guesses.items()}
     del guesses["untuned"]
@@ -247,6 +262,7 @@ def _one_draw(
         "seed": model.seed,
         "model": description,
         "metrics": metrics,
+        "unanswered": int((~answered).sum()),
         "paraphrased": int(paraphrased.sum()),
         "flips": count_flips(flipped),
         "predictions": {"id": row_ids(test)} | {name: values.tolist() for name, values in guesses.items()},

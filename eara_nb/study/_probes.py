@@ -41,7 +41,7 @@ def _each_network(model: SimilarityModel, split: Split) -> dict[str, Any]:
     result = result_of(model)
     if len(result.networks) == 1:
         return {}
-    return {"scores": np.asarray(result.predict(split.test, warn=False).by_network).T}
+    return {"scores": np.asarray(result.guess(split.test).by_network).T}
 
 
 def _correlations(gold: Floats, scores: Floats) -> list[Measure]:

@@ -43,8 +43,9 @@ from ..data._pairs import pairs_hash
 from ..encoder._backbones import Backbone, load_backbone, locate
 from ..entities._concepts import default_concept_table
 from ..entities._tagger import default_tagger
+from ..models._doubts import warn_of_unreadable
 from ..models._estimator import alignment_fingerprint, check_fit, result_of, settings_of
-from ..models._inputs import Reader, texts_of
+from ..models._inputs import Reader, texts_of, warn_of_cuts
 from ..models._prompt import PromptModel
 from ..models._result import Classes, stated
 from ..models._similarity import SimilarityModel
@@ -159,15 +160,23 @@ class Probe(NamedTuple):
 def _predictions(model: Estimator, pairs: pd.DataFrame, cache: Cache, uncertainty: bool) -> dict[str, Any]:
     if isinstance(model, Baseline):
         return {"id": row_ids(pairs), "prediction": model.predict(pairs, cache)}
-    labels = model.result_.labels
+    result = result_of(model)
+    labels = result.labels
     if type(model) in (SimilarityModel, PromptModel):
-        answers, probabilities, _, _ = result_of(model).predict(pairs, cache)
+        # As in the papers, a study judges every arm on every pair, cut or not. The record says which were.
+        answers, probabilities, _, cut = result.guess(pairs, cache)
+        unanswered = cut | model.unreadable(pairs)
+        warn_of_cuts(pairs, cut, result.networks[0].limit)
+        warn_of_unreadable(result.unreadable, [pairs], "")
     else:  # a user's subclass may predict in its own way
         answers, probabilities = (
             model.predict(pairs),
             model.predict_proba(pairs) if isinstance(labels, Classes) else None,
         )
+        unanswered = pd.isna(answers)
     columns = {"id": row_ids(pairs), "prediction": answers}
+    if unanswered.any():
+        columns["unanswered"] = unanswered
     if not uncertainty:
         return columns
     if isinstance(labels, Classes):

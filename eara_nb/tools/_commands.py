@@ -272,6 +272,12 @@ def _train(args: Namespace) -> None:
         warn_of_leaks(pairs, extra["validation"])
     method = args.method or ("prompt" if isinstance(pairs["label"].iloc[0], str) else "eara")
     model = _model_for(args, method)
+    if method == "eara" and not args.method:
+        from eara_nb.models._doubts import check_coded_classes
+        from eara_nb.models._estimator import check_fit
+
+        check_fit(model, pairs)  # a fault that no scale would mend is told first
+        check_coded_classes(pairs, dict(args.set).get("scale"))
 
     from eara_nb.study._cross_validation import cross_validate, plan_folds
 
@@ -304,18 +310,18 @@ class _Cuts:
         self.places += [where(pairs, position) for position in positions[: 3 - len(self.places)]]
         self.count, self.total = self.count + len(positions), self.total + len(pairs)
 
-    def warn(self, max_length: int) -> None:
+    def warn(self, limit: int) -> None:
+        from eara_nb.models._doubts import NO_ANSWER
         from eara_nb.models._inputs import cut_warning
 
         if self.count:
-            warnings.warn(cut_warning(self.count, self.total, self.places, max_length), stacklevel=2)
+            warnings.warn(cut_warning(self.count, self.total, self.places, limit, NO_ANSWER), stacklevel=2)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #c8e6707e
 def _new_columns(model: Model, pairs: pd.DataFrame, args: Namespace, flag: bool, cuts: _Cuts) -> pd.DataFrame:
     "With `flag`, unreadable rows are marked."
     import pandas as pd
 
-    from eara_nb.models._doubts import unreadable_rows
     from eara_nb.models._estimator import result_of
     from eara_nb.models._result import Classes
 
@@ -324,14 +330,16 @@ def _new_columns(model: Model, pairs: pd.DataFrame, args: Namespace, flag: bool,
     cuts.add(pairs, cut)
     added = pd.DataFrame({"prediction": answers})
     if isinstance(result.labels, Classes):
+        # Every chunk's column must be of one type, whether or not it has empty cells.
+        added = added.astype(pd.Series(result.labels.classes).convert_dtypes().dtype)
         if level is not None:
             raise InputError("This model predicts classes, which have probabilities and no interval. See --details.")
         if args.details or not model.__sklearn_is_fitted__():
             added = added.join(pd.DataFrame(probabilities, columns=result.labels.classes).add_prefix("probability_"))
     elif level is not None:
         added[["prediction_low", "prediction_high"]] = result.labels.intervals(answers, level)
-    added = added.assign(truncated=model.truncated(pairs)) if args.details else added
-    return (added.assign(unreadable=unreadable_rows(result.reader.vocabulary, pairs)) if flag else added).round(6)
+    added = added.assign(truncated=cut) if args.details else added
+    return (added.assign(unreadable=model.unreadable(pairs)) if flag else added).round(6)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #2825ef74
 Chunks = Callable[[], Iterable[tuple["pd.DataFrame", "pd.DataFrame"]]]  # some rows as they stand, and the same as pairs
@@ -387,9 +395,9 @@ def _predict(args: Namespace) -> None:
     chunks, at_risk = chunks_of(args)
     with table_output(args.out, args.overwrite, [args.model, at_risk]) as write:
         model, cuts = _open_model(args), _Cuts()
-        flag = warn_of_unreadable(result_of(model).reader.vocabulary, (pairs for _, pairs in chunks())) > 0
+        flag = warn_of_unreadable(result_of(model).unreadable, (pairs for _, pairs in chunks())) > 0
         write_scored(chunks, partial(_new_columns, model, args=args, flag=flag, cuts=cuts), write)
-    cuts.warn(result_of(model).networks[0].max_length)
+    cuts.warn(result_of(model).networks[0].limit)
 
 
 PREDICT = Command("write the input's rows with a prediction column", _declare_predict, _predict)
@@ -420,6 +428,8 @@ def _figures(report: Mapping[str, Any], caveat: str) -> Iterator[str]:
     from eara_nb.study._baselines import checkup_table
 
     yield f"{report['n']} pairs, with 95% intervals{caveat}:\n{beside_baselines(report).to_string()}"
+    if report["unanswered"]:
+        yield f"{report['unanswered']} more got no answer, being too long or unreadable, and are in no figure."
     if "by_class" in report:
         yield f"\n{class_table(report).to_string()}"
     if report.get("average_pearson") is not None:
@@ -553,7 +563,8 @@ def _verify(args: Namespace) -> None:
         options = given_flags(args, "top", "group", "column", "id", "claim_column", "claim_id", "whole", "retriever")
         claims, corpus = open_collections(args, args.claims, args.corpus)
         write((table := eara_nb.verify(claims, corpus, _open_model(args), **options)).round(6))
-    counts = ", ".join(f"{number:,} {verdict}" for verdict, number in table["verdict"].value_counts().items())
+    verdicts = table["verdict"].astype(object).fillna("unanswered")
+    counts = ", ".join(f"{number:,} {verdict}" for verdict, number in verdicts.value_counts().items())
     print(f"Verdicts: {counts}.", file=sys.stderr)
 
 

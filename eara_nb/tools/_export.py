@@ -330,9 +330,10 @@ def _difference(folder: Path, model: PairModel, pairs: pd.DataFrame) -> dict[str
     "How far the export in `folder` is from `model` on `pairs`, and how well each fits their labels, if any."
     result, given = result_of(model), len(pairs)
     labels, form, network = result.labels, _form_of(result), result.networks[0]
+    left_out = model.truncated(pairs) | model.unreadable(pairs)
     if form == "masked LM" and isinstance(network, Cloze):
-        typed = np.array([any(_mask_token(network) in text for text in pair) for pair in texts_of(pairs)])
-        pairs = pairs.iloc[np.flatnonzero(~(typed | model.truncated(pairs)))]
+        left_out |= np.array([any(_mask_token(network) in text for text in pair) for pair in texts_of(pairs)], bool)
+    pairs = pairs.iloc[np.flatnonzero(~left_out)]
     found: dict[str, Any] = {"given": given, "n": len(pairs), "sha256": pairs_hash(pairs)}
     if pairs.empty:
         return found
@@ -355,7 +356,7 @@ def _figure(value: float | None) -> str:
 
 def _difference_in_words(found: Mapping[str, Any]) -> Iterator[str]:
     if left_out := found["given"] - found["n"]:
-        yield f"Left out, for being too long or holding a typed mask: {left_out} of {found['given']} pairs."
+        yield f"Left out, for being too long, unreadable or holding a typed mask: {left_out} of {found['given']} pairs."
     if not found["n"]:
         return
     if classes := found["measure"] == "accuracy":

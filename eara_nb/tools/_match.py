@@ -6,7 +6,8 @@
 __all__ = ['Matches', 'match']
 
 # %% ../../nbs/9_tools/01_match.ipynb #748f96f2
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ import pandas as pd
 from ..data._corpora import read_collection
 from ..data._files import InputError, check_argument, check_switches
 from ..data._text import notice
-from ..models._doubts import unreadable_among, unreadable_rows, warn_of_unreadable
+from ..encoder._tokens import Vocabulary
+from ..models._doubts import unreadable_among
 from ..models._estimator import PairModel, result_of
 from ..models._result import Classes, FitResult, Scores
 from ..models._search import Found, Scorer, Search, candidates_for
@@ -53,20 +55,25 @@ def _groups(collection: pd.DataFrame) -> dict[str, _Copies]:
     return groups
 
 
-def _pair_rows(own: _Copies, pool: _Copies, best: Mapping[str, Mapping[str, float]]) -> Iterator[list[Any]]:
-    "A row for each place in `own` and each of its wording's `best` matches."
+def _pair_rows(
+    own: _Copies, pool: _Copies, best: Mapping[str, Mapping[str, float]], incomplete: Container[str]
+) -> Iterator[list[Any]]:
+    "A row for each place in `own` and each of its wording's `best` matches. An `incomplete` one has at least one."
     for wording, places in own.items():
         for place in places:
+            if wording in incomplete and not best[wording]:
+                yield [*place, None, None, None, math.nan, None, True]
             for match, score in best[wording].items():
                 copies = pool[match]
                 other = copies[1] if copies[0] is place else copies[0]
-                yield [*place, *other[2:], score, len(copies) - (copies is places)]
+                yield [*place, *other[2:], score, len(copies) - (copies is places), wording in incomplete]
 
 # %% ../../nbs/9_tools/01_match.ipynb #dfd880ad
 class _Rows(NamedTuple):
     pairs: list[list[Any]]
-    clusters: list[list[Any]]  # each sentence, its head, and their score
+    clusters: list[list[Any]]  # each sentence, its head, their score, and whether it is incomplete
     crowded: int
+    unscored: int
 
 
 def _meet_heads(scorer: Scorer, found: Found, threshold: float) -> None:
@@ -78,10 +85,17 @@ def _meet_heads(scorer: Scorer, found: Found, threshold: float) -> None:
             found.scores[other][head] = score
             if scorer.symmetric:
                 found.scores[head][other] = score
-        left = [other for other in rest if found.scores[other][head] < threshold]
+        left = [other for other in rest if not found.scores[other][head] >= threshold]  # it may be NaN
 
 
-def _match_group(scorer: Scorer, own: _Copies, pool: _Copies, search: Search) -> _Rows:
+def _unscored(scored: Mapping[str, Mapping[str, float]], vocabulary: Vocabulary) -> set[str]:
+    "The wordings that may have a match which the model could not score."
+    gaps = [(a, b) for a, scores in scored.items() for b, score in scores.items() if math.isnan(score)]
+    unreadable = unreadable_among(vocabulary, {text for pair in gaps for text in pair})
+    return {a for a, b in gaps if a in unreadable or b not in unreadable}
+
+
+def _match_group(scorer: Scorer, own: _Copies, pool: _Copies, search: Search, vocabulary: Vocabulary) -> _Rows:
     queries, within = list(own), pool is own
     others = queries if within else list(pool)
     scored, crowded = found = candidates_for(scorer, queries, others, search)
@@ -95,11 +109,14 @@ def _match_group(scorer: Scorer, own: _Copies, pool: _Copies, search: Search) ->
         repeated = [(wording, wording) for wording in own if len(own[wording]) > 1]
         for (wording, _), score in zip(repeated, scorer.score(repeated), strict=True):
             scored[wording][wording] = score
-    pairs = list(_pair_rows(own, pool, {wording: search.keep(scores) for wording, scores in scored.items()}))
+    unscored = _unscored(scored, vocabulary)
+    incomplete, best = unscored.union(crowded), {wording: search.keep(scores) for wording, scores in scored.items()}
+    pairs = list(_pair_rows(own, pool, best, incomplete))
     if not within or search.threshold is None:
-        return _Rows(pairs, [], len(crowded))
+        return _Rows(pairs, [], len(crowded), len(unscored))
     head = _heads_of(queries, {wording: replace(search, top=None).keep(scores) for wording, scores in scored.items()})
-    return _Rows(pairs, [[*place, head[w], scored[w].get(head[w])] for w in own for place in own[w]], len(crowded))
+    clusters = [[*place, head[w], scored[w].get(head[w]), w in incomplete] for w in own for place in own[w]]
+    return _Rows(pairs, clusters, len(crowded), len(unscored))
 
 # %% ../../nbs/9_tools/01_match.ipynb #8bcf4638
 def _batches(sizes: Mapping[str, int], most: int = 10_000) -> Iterator[list[str]]:
@@ -146,8 +163,8 @@ class Matches:
     """What `match` found. `pairs` has each sentence's matches, best first. Positions count a note's sentences from 1.
 
     Within one collection and with a threshold, `clusters` has the sentences that repeat each other, and `pairs` has
-    each sentence's `cluster`; else `clusters` is None. If the backbone cannot spell some sentences, a column
-    `unreadable` marks their rows.
+    each sentence's `cluster`; else `clusters` is None. In both, `incomplete` marks the sentences that may have
+    matches which are not listed. If such a sentence has none at all, its one row in `pairs` has no second sentence.
     """
 
     pairs: pd.DataFrame
@@ -172,22 +189,27 @@ _PAIRS = ["number", "group", "id1", "position1", "sentence1", "id2", "position2"
 
 
 def _clusters(rows: list[list[Any]]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=[*_Place._fields, "head", "score"]).sort_values("number")
+    table = pd.DataFrame(rows, columns=[*_Place._fields, "head", "score", "incomplete"]).sort_values("number")
     table = table[table.duplicated(["group", "head"], keep=False)]
     repeat = table.duplicated(["group", "head"])
     table = table.assign(repeat=repeat, score=table["score"].astype(float).where(repeat))
+    table["incomplete"] = table.pop("incomplete")  # the last column, as in `pairs`
     table.insert(0, "cluster", table.groupby(["group", "head"], sort=False).ngroup() + 1)
     return table.drop(columns="head").sort_values("cluster", kind="stable", ignore_index=True)
 
 
 def _tables(found: list[_Rows], grouped: bool, clustered: bool) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    pairs = pd.DataFrame([row for each in found for row in each.pairs], columns=_PAIRS)
+    rows = [row for each in found for row in each.pairs]
+    pairs = pd.DataFrame(rows, columns=[*_PAIRS, "incomplete"])
+    if pairs["sentence2"].isna().any():  # an empty cell would turn whole numbers into floats
+        for name in ("id2", "position2", "copies"):
+            pairs[name] = pd.array([row[_PAIRS.index(name)] for row in rows])
     pairs = pairs.sort_values("number", kind="stable", ignore_index=True)
     unused = ["number"] if grouped else ["number", "group"]
     if not clustered:
         return pairs.drop(columns=unused), None
     clusters = _clusters([row for each in found for row in each.clusters])
-    pairs["cluster"] = pairs["number"].map(clusters.set_index("number")["cluster"]).astype("Int64")
+    pairs.insert(len(_PAIRS), "cluster", pairs["number"].map(clusters.set_index("number")["cluster"]).astype("Int64"))
     return pairs.drop(columns=unused), clusters.drop(columns=unused)
 
 # %% ../../nbs/9_tools/01_match.ipynb #975da755
@@ -218,22 +240,18 @@ def match(
     own = _groups(first)
     pool = own if others is None else _groups(second)
     result = result_of(model)
-    search, found, scores, cut = _search(result, top, threshold, candidates), [], dict[tuple[str, str], float](), False
+    search, found, scores = _search(result, top, threshold, candidates), [], dict[tuple[str, str], float]()
     if alone := own.keys() - pool.keys():
         notice(f"{len(alone):,} of {len(own):,} groups are not in the second collection, and have no matches.")
     for batch in _batches({name: len(own[name]) + len(pool[name]) * (pool is not own) for name in own if name in pool}):
         scorer = Scorer(result, model.verbose)
-        found += [_match_group(scorer, own[name], pool[name], search) for name in batch]
-        scores |= scorer.known if len(scores) < 10**6 else {}  # plenty to choose pairs to label from
-        cut |= scorer.cut
+        found += [_match_group(scorer, own[name], pool[name], search, result.reader.vocabulary) for name in batch]
+        if len(scores) < 10**6:  # plenty to choose pairs to label from
+            scores |= {pair: score for pair, score in scorer.known.items() if not math.isnan(score)}
     if crowded := sum(each.crowded for each in found):
-        notice(f"{crowded:,} sentences have very many matches, and some may not be listed. Raise candidates for more.")
-    if cut:
-        notice(f"Some pairs were cut to the model's {result.settings.max_length} tokens.")
+        notice(f"{crowded:,} sentences have very many matches, and are marked incomplete. Raise candidates for more.")
+    if unscored := sum(each.unscored for each in found):
+        notice(f"{unscored:,} sentences are in pairs that are too long or unreadable, and are marked incomplete.")
     pairs, clusters = _tables(found, group is not None, others is None and threshold is not None)
-    if warn_of_unreadable(vocabulary := result.reader.vocabulary, [pairs]):
-        pairs["unreadable"] = unreadable_rows(vocabulary, pairs)
-        if clusters is not None:
-            clusters["unreadable"] = clusters["sentence"].isin(unreadable_among(vocabulary, clusters["sentence"]))
     scale = result.labels.scale if isinstance(result.labels, Scores) and result.labels.calibrated else None
     return Matches(pairs, clusters, Candidates(scores, (first, second), scale))

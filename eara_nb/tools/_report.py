@@ -23,13 +23,14 @@ from ..models._result import Classes, FitResult
 
 # %% ../../nbs/9_tools/03_report.ipynb #d00a9e33
 def _outcomes(result: FitResult, pairs: pd.DataFrame) -> pd.DataFrame:
-    "By position: `label`, `prediction`, `truncated`, `miss`, and whether a 90% interval, if any, `covered` the label."
-    labels, (answers, probabilities, _, cut) = result.labels, result.predict(pairs, warn=False)
-    gold = labels.gold(pairs)
-    table = pd.DataFrame({"label": gold, "prediction": answers, "truncated": cut})
+    "Answered pairs by position: `label`, `prediction`, `miss`, and whether a 90% interval `covered` the label."
+    labels, (answers, probabilities, _, _) = result.labels, result.predict(pairs, warn=False)
+    answered = np.flatnonzero(pd.notna(answers))
+    gold, answers = labels.gold(pairs)[answered], answers[answered]
+    table = pd.DataFrame({"label": gold, "prediction": answers}, answered)
     if isinstance(labels, Classes):
         assert probabilities is not None
-        return table.assign(miss=np.where(gold == answers, 0, probabilities.max(1)))
+        return table.assign(miss=np.where(gold == answers, 0, probabilities[answered].max(1)))
     if not labels.calibrated:
         return table.assign(miss=(table["prediction"].rank(pct=True) - table["label"].rank(pct=True)).abs())
     low, high = labels.intervals(answers, 0.9).T
@@ -79,7 +80,6 @@ def _layout(result: FitResult, pairs: pd.DataFrame, report: Mapping[str, Any]) -
         "made": result.provenance,
         "classes": classes,
         "untrained": untrained,
-        "cut": outcomes["truncated"].sum(),
         "plot": plot,
         "coverage": outcomes["covered"].mean() if "covered" in outcomes else None,
         "errors": _worst(pairs, outcomes).to_dict("records"),
