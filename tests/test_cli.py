@@ -215,7 +215,7 @@ def test_cut_rows_are_counted_and_flagged(capsys, home, tmp_path):
 
 def test_cut_rows_of_many_chunks_get_one_warning(capsys, home, tmp_path, monkeypatch):
     monkeypatch.setattr(_pairs, "read_unlabelled", partial(_pairs.read_unlabelled, size=2))
-    (tmp_path / "long.csv").write_text("sentence1,sentence2\n" + f"Pain.,No pain.\n{'pain ' * 600},No pain.\n" * 4)
+    (tmp_path / "long.csv").write_text("sentence1,sentence2\n" + f"Pain.,No pain.\n{'pain ' * 5000},No pain.\n" * 4)
     err = eara(capsys, "predict", home / "scores", tmp_path / "long.csv")[2]
     assert err.count("were cut") == 1 and "4 of 8 pairs" in err and "line 7; ...)" in err
 

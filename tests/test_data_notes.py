@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from eara_nb import File, InputError, read_corpus, read_pairs
+from eara_nb import File, InputError, read_corpus, read_pairs, track_changes
 from eara_nb.data._corpora import read_collection
 from eara_nb.data._records import open_records
 
@@ -288,3 +288,24 @@ def test_stray_quotes_do_not_swallow_rows(tmp_path):
         read_pairs(file)
     file.write_text('s1,s2,label\n"Na,140\nK,4",Wet.,1\n')
     assert read_pairs(file)["sentence1"].tolist() == ["Na,140\nK,4"]
+
+
+EXPECTED = json.loads((RECORDS / "expected.json").read_text())
+READING_CASES = ["addendum-signed", "day-only-with-zone", "empty-cell", "fhir-period", "fhir-superseded", "hl7-br"]
+READING_CASES += ["html-checkbox", "mark-dates", "revision-order", "row-per-line", "rtf-strike", "text-checkbox"]
+
+
+@pytest.fixture(scope="module")
+def comparer():
+    from eara_nb.models._compare import Comparer
+
+    return Comparer()
+
+
+@pytest.mark.parametrize("case", READING_CASES)
+def test_what_was_read_gets_the_right_status(case, comparer):
+    (file,) = RECORDS.glob(f"{case}.*")
+    found = track_changes(file, comparer=comparer, verbose=False)
+    for right in EXPECTED[file.name]:
+        rows = found[(found["id"] == right["id"]) & found["sentence"].str.contains(right["contains"], regex=False)]
+        assert set(rows["status"] if len(rows) else ["absent"]) <= set(right["status"]), right

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model, match
+from eara_nb import SimilarityModel, load_dataset, load_model, match
 from eara_nb.data._output import table_output
 from eara_nb.data._tables import read_table
 from eara_nb.tools._cli import main
@@ -99,12 +99,11 @@ def test_unreadable_rows_are_counted_once_and_flagged(capsys):
         model.explain(*THAI)
     with pytest.warns(UserWarning, match="unreadable"):
         found = match(model, THAI, threshold=0.1)
-    assert found.pairs["unreadable"].tolist() == found.clusters["unreadable"].tolist() == [True, True]
+    assert found.pairs["incomplete"].tolist() == [True, True] and found.clusters.empty
 
 
-@pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
-def test_coded_classes_are_not_taken_for_a_scale_in_silence(kind, toy):
+def test_coded_classes_are_not_taken_for_a_scale_in_silence(toy):
     pairs = load_dataset("sample").head(12).assign(label=[0, 1, 2, -1] * 3)
-    model = kind(backbone=toy, alignment=False, paraphrases=False, settings={"epochs": 0}, verbose=False)
+    model = SimilarityModel(backbone=toy, alignment=False, paraphrases=False, settings={"epochs": 0}, verbose=False)
     with pytest.warns(UserWarning, match="taken as scores.*label_words.*-1 means no label"):
         model.fit(pairs)

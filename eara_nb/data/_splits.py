@@ -6,8 +6,6 @@
 __all__ = ['folds', 'holdout', 'draw', 'warn_of_leaks']
 
 # %% ../../nbs/5_data/09_splits.ipynb #9685558f
-import warnings
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 from ._files import InputError
 from ._pairs import SENTENCES, where
 from ._tables import find_column
+from ._text import notice
 
 # %% ../../nbs/5_data/09_splits.ipynb #99a4acd0
 _Positions = NDArray[np.intp]
@@ -164,9 +163,8 @@ def warn_of_leaks(training: pd.DataFrame, test: pd.DataFrame) -> dict[str, int]:
             more = f"; and {len(positions) - _NAMED} more" if len(positions) > _NAMED else ""
             parts.append(f"Repeating {_MEANINGS[kind]}: {len(positions)} ({places}{more}).")
     if parts:
-        warnings.warn(
+        notice(
             f"Scores may be too high: the training data overlaps {sum(counts.values())} of {len(test)} test pairs. "
-            f"{' '.join(parts)} For a fair test, take these rows out, or split so that no sentence is on both sides.",
-            stacklevel=2,
+            f"{' '.join(parts)} For a fair test, take these rows out, or split so that no sentence is on both sides."
         )
     return counts

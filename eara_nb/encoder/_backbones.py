@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..data._files import InputError, PathLike, value_hash
 from ..data._hub_names import check_hub_name
+from ..data._text import notice
 from eara_nb.encoder._families import (
     Classifier,
     body_of,
@@ -120,10 +121,9 @@ def _should_lower(name: str, folder: Path, pieces: Collection[str]) -> bool:
         return True
     settings = folder / "tokenizer_config.json"
     if stated := settings.is_file() and json.loads(settings.read_bytes()).get("do_lower_case"):
-        warnings.warn(
+        notice(
             f"The backbone {name} has capitals in its vocabulary, but asks for lower-cased text, and will get it. "
-            "If that is a mistake, set do_lower_case to false in its tokenizer_config.json.",
-            stacklevel=2,
+            "If that is a mistake, set do_lower_case to false in its tokenizer_config.json."
         )
     return bool(stated)
 

@@ -7,12 +7,12 @@ __all__ = ['half_type', 'fast_type', 'sped_up']
 
 # %% ../../nbs/7_engine/23_fewer_bits.ipynb #004231b6
 import copy
-import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..data._text import notice
 from ._forward import Encoder
 
 # %% ../../nbs/7_engine/23_fewer_bits.ipynb #5797be52
@@ -74,7 +74,7 @@ def sped_up(module: _Module, dtype: torch.dtype | None = None) -> _Module:
     dtype = dtype or fast_type(encoder.device)
     if dtype == torch.float32 or (dtype == torch.int8 and encoder.shape.config):
         lacking, dtype = "device" if dtype == torch.float32 else "family of backbone", torch.float32
-        warnings.warn(f"This {lacking} has no faster mode, so scoring stays in 32 bits.", stacklevel=2)
+        notice(f"This {lacking} has no faster mode, so scoring stays in 32 bits.")
     # deepcopy takes what its memo holds in place of a copy.
     memo: dict[int, Any] = {id(weight): weight for weight in module.state_dict(keep_vars=True).values()}
     if dtype == torch.int8:

@@ -7,7 +7,6 @@ __all__ = ['MODES', 'MEAN', 'Steps', 'vector_width', 'SentencePooling', 'Declara
 
 # %% ../../nbs/7_engine/21_sentence_models.ipynb #11c50e13
 import json
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data._files import InputError
+from ..data._text import notice
 from ._hub import WEIGHT_FILES
 
 # %% ../../nbs/7_engine/21_sentence_models.ipynb #f75f45b2
@@ -112,10 +112,9 @@ def _dense_weights(folder: Path, number: int) -> dict[str, Tensor]:
 def _prefix(name: str, config: dict[str, Any]) -> str:
     prompts = {key: text for key, text in (config.get("prompts") or {}).items() if text}
     if prompts and not config.get("default_prompt_name"):
-        warnings.warn(
+        notice(
             f"The backbone {name} lists the prefixes {prompts} and no default, so it gets none. "
-            f"To choose, name it as '{name}?prefix=TEXT'; an empty TEXT confirms that you want none.",
-            stacklevel=2,
+            f"To choose, name it as '{name}?prefix=TEXT'; an empty TEXT confirms that you want none."
         )
     return str(prompts.get(config.get("default_prompt_name"), ""))
 

@@ -26,6 +26,7 @@ from tqdm.auto import tqdm
 from ..data._files import InputError, PathLike, bundled, check_argument, check_switches, file_hash, value_hash
 from ..data._metrics import Floats
 from ..data._pairs import as_pairs, where
+from ..data._sentences import BOX
 from ..eara._retriever import Vectors
 from ..encoder._backbones import Backbone, Classifier, load_backbone
 from ..encoder._embeddings import SENTENCE_MODEL, choose_device, embed
@@ -258,6 +259,23 @@ def _unrelated(a: str, b: str, cosine: float) -> Relation | None:
     return Relation("unrelated", _chance(15 * (limit - cosine)), "another subject") if cosine < limit else None
 
 # %% ../../nbs/3_models/11_compare.ipynb #335f3849
+def _state(box: str) -> str:
+    if re.search(r"[☐□▢◻⬜○◯⚪❏❑❒\uf0a8 _]|\[\]", box):
+        return "empty"
+    return "crossed" if box in "☒✗✘❌\uf0fd" else "marked"
+
+
+def _layout(text: str) -> dict[str, str]:
+    "What a form says without words: which boxes are ticked, and which cells of a table's row are filled."
+    boxes = list(map(_state, BOX.findall(text)))
+    beside = [words.strip().lower() for words in BOX.split(text)[1:]] if len(boxes) > 1 else [""] * len(boxes)
+    cells = [cell.strip() for cell in text.split("|")]
+    return {
+        "boxes": ", ".join(f"{box} {words}".strip() for box, words in zip(boxes, beside, strict=True)),
+        "empty cells": ", ".join(str(number) for number, cell in enumerate(cells, 1) if not cell),
+    }
+
+
 def by_rules(a: str, b: str, cosine: float) -> Relation | _Doubt:
     "The relation of two sentences, if rules can tell it. `cosine` is that of their sentence vectors."
     if a.split() == b.split():
@@ -267,6 +285,10 @@ def by_rules(a: str, b: str, cosine: float) -> Relation | _Doubt:
     signs = [{word.lower(): sign for sign, word in re.findall(r"(?<!\w)([-+]) ?([^\W\d]+)", text)} for text in (a, b)]
     if flipped := [word for word in signs[0] if signs[1].get(word, signs[0][word]) != signs[0][word]]:
         return Relation("changed", _SURE, str(Clash("sign", flipped[0], *(each[flipped[0]] for each in signs))))
+    for (slot, first), second in zip(_layout(a).items(), _layout(b).values(), strict=True):
+        if first != second:
+            moved = Relation("changed", _SURE, str(Clash("layout", slot, first or "none", second or "none")))
+            return _unrelated(a.lower(), b.lower(), cosine) or moved
     a, b = spelled(a, b)
     if wording(a) == wording(b := aligned(a, b)):
         return Relation("same", _SURE, "the same in one spelling")

@@ -7,7 +7,6 @@ __all__ = ['NO_ANSWER', 'UnreadableWarning', 'unreadable_among', 'unreadable_pai
 
 # %% ../../nbs/7_engine/18_unreadable.ipynb #001a24c7
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..data._files import InputError
 from ..data._pairs import numeric_labels, where
+from ..data._text import notice
 from ..encoder._tokens import Vocabulary
 from ..entities._spelling import one_spelling
 from ._inputs import Texts, texts_of
@@ -76,11 +76,10 @@ def warn_of_unreadable(
         places += [where(pairs, position) for position in positions[: 3 - len(places)]]
         count, total = count + len(positions), total + len(pairs)
     if count:
-        warnings.warn(
+        notice(
             f"{count} of {total} pairs are unreadable ({'; '.join(places)}{'; ...' * (count > 3)}): the backbone "
             f"cannot spell them. Use one that knows their script or symbols. {outcome}".strip(),
-            UnreadableWarning,
-            stacklevel=4,
+            category=UnreadableWarning,
         )
     return count
 
@@ -104,4 +103,4 @@ def check_coded_classes(pairs: pd.DataFrame, stated: tuple[float, float] | None,
     )
     if not chosen:
         raise InputError(message)
-    warnings.warn(message, stacklevel=4)
+    notice(message)

@@ -7,7 +7,6 @@ __all__ = ['Texts', 'Pair', 'Reader', 'Network', 'Outputs', 'outputs_of', 'texts
            'cut_warning', 'warn_of_cuts']
 
 # %% ../../nbs/7_engine/09_inputs.ipynb #d4b5eff6
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 from ..data._files import Cache
 from ..data._metrics import Floats, pearson
 from ..data._pairs import where
+from ..data._text import notice
 from ..eara._matrix import PAPER_TYPES, TYPES, mark_tokens
 from ..encoder._alignment import with_types
 from ..encoder._forward import AttentionHook, Encoder, FrozenLayers, send
@@ -193,14 +193,14 @@ class CutWarning(UserWarning):
     "Some pairs were too long for the model."
 
 
-def cut_warning(count: int, total: int, places: Sequence[str], limit: int, outcome: str) -> CutWarning:
+def cut_warning(count: int, total: int, places: Sequence[str], limit: int, outcome: str) -> str:
     "The warning that `count` of `total` pairs were too long. `places` names the first three."
     shown = "; ".join(places) + "; ..." * (count > 3)
-    return CutWarning(f"{count} of {total} pairs were cut to {limit} tokens ({shown}). {outcome}".strip())
+    return f"{count} of {total} pairs were cut to {limit} tokens ({shown}). {outcome}".strip()
 
 
 def warn_of_cuts(pairs: pd.DataFrame, cut: Sequence[bool] | NDArray[np.bool_], limit: int, outcome: str = "") -> None:
     "Count the pairs that were too long, name the first few, and say their `outcome`."
     if positions := np.flatnonzero(cut).tolist():
         places = [where(pairs, position) for position in positions[:3]]
-        warnings.warn(cut_warning(len(positions), len(pairs), places, limit, outcome), stacklevel=4)
+        notice(cut_warning(len(positions), len(pairs), places, limit, outcome), category=CutWarning)

@@ -7,7 +7,6 @@ __all__ = ['MASKED_MODEL', 'BACKBONES', 'cloze_network', 'prompt_network', 'NotI
 
 # %% ../../nbs/3_models/08_prompt_model.ipynb #a19a2756
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -23,6 +22,7 @@ from tqdm.auto import tqdm
 from ..data._files import Cache, InputError, PathLike, Work
 from ..data._metrics import Floats, accuracy, class_report, score_report
 from ..data._pairs import as_pairs, where
+from ..data._text import notice
 from ..encoder._alignment import Regularizer
 from ..encoder._backbones import Backbone, load_backbone, load_masked_lm_head
 from ..encoder._forward import Encoder
@@ -201,7 +201,7 @@ def _fit(
 ) -> FitResult:
     plan = model._plan(pairs)
     if plan.frozen and work and work.pieces():  # a frozen fit stores none
-        warnings.warn(f"{work.folder} holds a run that tunes the network, and the fit goes on with that.", stacklevel=3)
+        notice(f"{work.folder} holds a run that tunes the network, and the fit goes on with that.")
         plan = _plan_for(model, pairs, tuned=True)
     settings, labels, prompt = plan.settings, plan.labels, Prompt(model.template, plan.words)
     labels.gold(held)  # refuses unknown labels

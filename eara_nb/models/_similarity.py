@@ -6,7 +6,6 @@
 __all__ = ['BACKBONES', 'index_of', 'retrieve', 'SimilarityModel']
 
 # %% ../../nbs/3_models/05_similarity_model.ipynb #713dfa83
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,6 +18,7 @@ import torch
 from ..data._files import Cache, InputError, PathLike, Work
 from ..data._metrics import Floats, score_report
 from ..data._pairs import as_pairs, numeric_labels
+from ..data._text import notice
 from ..encoder._alignment import Regularizer
 from ..encoder._forward import Encoder
 from ..entities._spans import TaggerLike
@@ -107,10 +107,9 @@ def _parts(pairs: pd.DataFrame, settings: SimilaritySettings, validation: int, s
         raise InputError("With folds, each network is validated on its own fold. Drop validation, or set folds to 1.")
     parts = parts_of(pairs, settings.folds, seed)
     if any(pairs["label"].iloc[rows].nunique() == 1 for rows, _ in parts):
-        warnings.warn(
+        notice(
             f"{source_of(pairs)}: every label but those of one fold is the same, so one of the {len(parts)} networks "
-            "learns only that value, and the held-out figures mean little. Label more pairs of the rare kind.",
-            stacklevel=4,
+            "learns only that value, and the held-out figures mean little. Label more pairs of the rare kind."
         )
     return parts
 
@@ -121,7 +120,7 @@ def _plan_in(work: Work | None, model: "SimilarityModel", pairs: pd.DataFrame) -
     if work and plan.settings.retrieved_score != "shared" and "retrieved_score" not in (model.settings or {}):
         begun = replace(plan, settings=replace(plan.settings, retrieved_score="shared"))
         if work.begun_with("settings", settings_fact(model, begun, pairs)):
-            warnings.warn(f"{work.folder} holds a run with one encoder, and the fit goes on with that.", stacklevel=4)
+            notice(f"{work.folder} holds a run with one encoder, and the fit goes on with that.")
             return begun
     return plan
 
@@ -273,9 +272,8 @@ class SimilarityModel(PairModel):
         if not settings_of(self).bi_encoder:
             return None
         result = _untrained_result(self)
-        warnings.warn(
+        notice(
             "This model is untrained. Its scores, from 0 to 1, rank pairs but are uncalibrated. "
-            "Train it on 16 or more labelled pairs to get your own scale.",
-            stacklevel=5,
+            "Train it on 16 or more labelled pairs to get your own scale."
         )
         return result

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 import sys
-import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import eara_nb
 from ..data._files import InputError, unfinished
+from ..data._text import notice
 from eara_nb.tools._commands import (
     OUT_HELP,
     Chunks,
@@ -53,7 +53,7 @@ def _making_room(chunks: Chunks) -> Chunks:
         renamed[name] = name
         while renamed[name] in names:
             renamed[name] = f"input_{renamed[name]}"
-        warnings.warn(f"The input's column {name} is kept as {renamed[name]}.", stacklevel=2)
+        notice(f"The input's column {name} is kept as {renamed[name]}.")
     return lambda: ((table.rename(columns=renamed), pairs) for table, pairs in chunks())
 
 # %% ../../nbs/9_tools/11_change_commands.ipynb #12a3b94d

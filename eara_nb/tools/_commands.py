@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import sys
-import warnings
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -309,11 +308,12 @@ class _Cuts:
         self.count, self.total = self.count + len(positions), self.total + len(pairs)
 
     def warn(self, limit: int) -> None:
+        from eara_nb.data._text import notice
         from eara_nb.models._doubts import NO_ANSWER
-        from eara_nb.models._inputs import cut_warning
+        from eara_nb.models._inputs import CutWarning, cut_warning
 
         if self.count:
-            warnings.warn(cut_warning(self.count, self.total, self.places, limit, NO_ANSWER), stacklevel=2)
+            notice(cut_warning(self.count, self.total, self.places, limit, NO_ANSWER), category=CutWarning)
 
 # %% ../../nbs/9_tools/05_commands.ipynb #c8e6707e
 def _new_columns(model: Model, pairs: pd.DataFrame, args: Namespace, flag: bool, cuts: _Cuts) -> pd.DataFrame:

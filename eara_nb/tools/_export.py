@@ -7,7 +7,6 @@ __all__ = ['losses', 'export']
 
 # %% ../../nbs/9_tools/04_export.ipynb #471a7e3f
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +22,7 @@ from torch import Tensor
 from ..data._files import InputError, PathLike, atomic_folder, write_record
 from ..data._metrics import Floats, accuracy
 from ..data._pairs import pairs_hash
+from ..data._text import notice
 from ..encoder._backbones import DEBERTA, FAMILIES, PARTS, load_masked_lm_head, locate, skipped_positions
 from ..encoder._forward import BUCKETS, Architecture, Encoder
 from ..encoder._hub import opening
@@ -463,5 +463,5 @@ def export(model: PairModel, out: PathLike, pairs: pd.DataFrame, measured_on: st
         write_record(draft / "export.json", "export", _VERSION, record)
         (draft / "README.md").write_text(_card(result, record), encoding="utf-8")
     if caution:
-        warnings.warn(caution, stacklevel=2)
+        notice(caution)
     return record
