@@ -7,8 +7,8 @@ INSTALL := .venv/bin/python -m pip install --quiet --constraint constraints.txt 
 NOTEBOOKS := OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1073741824 \
 	PATH="$(BIN):$$PATH" "$(BIN)/nbdev_test" --n_workers 2 --do_print
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
-BENCHMARKS := $(wildcard nbs/8_studies/*_benchmark.ipynb)
-BENCHMARK_RESULTS := $(wildcard nbs/4_results/*_speed.ipynb nbs/4_results/*_scale.ipynb)
+BENCHMARKS := $(wildcard nbs/reference/study/*_benchmark.ipynb)
+BENCHMARK_RESULTS := $(wildcard nbs/5_results/*_speed.ipynb nbs/5_results/*_scale.ipynb)
 # Each floor in settings.ini, as a pin: torch>=2.6 becomes torch==2.6.*
 FLOORS := $(shell sed -n 's/^requirements = //p' settings.ini | tr ' ' '\n' | sed -n 's/>=\([^,]*\).*/==\1.*/p')
 OLD_TORCH := $(patsubst torch==%.*,%,$(filter torch==%,$(FLOORS)))
@@ -65,12 +65,12 @@ docs:
 	@command -v quarto > /dev/null || { echo "Quarto is not on PATH: see docs/CONTRIBUTING.md."; exit 1; }
 	rm -rf _proc && mkdir -p _proc
 	cp -R docs/site/* docs data LICENSE CITATION.cff _proc && rm -r _proc/docs/site && cp README.md _proc/index.md
-	@for notebook in nbs/*.ipynb nbs/*/*.ipynb; do mkdir -p "_proc/$${notebook%/*}"; \
+	@for notebook in nbs/*.ipynb nbs/*/*.ipynb nbs/*/*/*.ipynb; do mkdir -p "_proc/$${notebook%/*}"; \
 		sed -E -e 's/^( *"#\|) export[a-z]*/\1 classes: exported/' -e 's/^( *"#\|) default_exp [a-z_.]*/\1 include: false/' \
 		-e 's/^( *"#)\| (slow|gpu)/\1 \2/' "$$notebook" > "_proc/$$notebook" || exit 1; done
 	quarto render _proc
 	@# Quarto adds scripts from a CDN to any page with an HTML output. Ours use none of them.
-	perl -pi -e 's{<script[^>]*(cdn\.jsdelivr\.net[^>]*>|>define\(.jquery[^<]*)</script>}{}g' _proc/_site/nbs/*.html _proc/_site/nbs/*/*.html
+	perl -pi -e 's{<script[^>]*(cdn\.jsdelivr\.net[^>]*>|>define\(.jquery[^<]*)</script>}{}g' _proc/_site/nbs/*.html _proc/_site/nbs/*/*.html _proc/_site/nbs/*/*/*.html
 	rm -rf _docs && mv _proc/_site _docs && rm -r _proc
 	@echo "Open _docs/index.html."
 

@@ -20,8 +20,8 @@ def open_data():
 @pytest.fixture(scope="session")
 def toys(tmp_path_factory):
     "A toy checkpoint of each family."
-    from eara_nb.encoder._backbones import FAMILIES  # here, so that xdist's controller does not import torch
-    from eara_nb.encoder._toys import toy_checkpoint
+    from eara_nb.engine._backbones import FAMILIES  # here, so that xdist's controller does not import torch
+    from eara_nb.engine._toys import toy_checkpoint
 
     folder = tmp_path_factory.mktemp("toys")
     return {family: toy_checkpoint(folder / family, family) for family in FAMILIES}

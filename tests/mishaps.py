@@ -22,11 +22,11 @@ def _warm_up():
 
     import eara_nb
     from eara_nb.encoder import _training
-    from eara_nb.entities._concepts import default_concept_table
     from eara_nb.study import (
         _runner,  # noqa: F401
         _summaries,  # noqa: F401
     )
+    from eara_nb.words._concepts import default_concept_table
 
     _training.EVERY = _training.PATIENCE = 0  # so that a kill often lands in the writing of a checkpoint
     eara_nb.tag("fever"), eara_nb.add_paraphrases("afebrile"), default_concept_table()

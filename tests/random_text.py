@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from eara_nb.encoder._toys import WORDS
-from eara_nb.entities._spans import Span
+from eara_nb.engine._toys import WORDS
+from eara_nb.words._spans import Span
 
 
 def random_pairs(count):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from eara_nb.encoder._embeddings import SENTENCE_MODEL
+from eara_nb.engine._embeddings import SENTENCE_MODEL
 from eara_nb.models import _inference, _prompt, _similarity
 
 FAMILY_OF = {

@@ -12,8 +12,8 @@ from random_text import first_word, random_pairs
 from stand_ins import standing_in
 
 from eara_nb import load_dataset, read_corpus
-from eara_nb.encoder._toys import toy_checkpoint
-from eara_nb.models._inputs import texts_of
+from eara_nb.engine._networks import texts_of
+from eara_nb.engine._toys import toy_checkpoint
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.filterwarnings("ignore")  # of toys that cut their pairs short, and from the peers

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.entities._concepts import default_concept_table
-from eara_nb.entities._facts import clashes
-from eara_nb.entities._first_facts import first_facts
 from eara_nb.models._held_out import error_bands, intervals
-from eara_nb.paraphrase._glossary import default_glossary
-from eara_nb.paraphrase._terms import Glossed, bridges, checked_insertions
+from eara_nb.words._concepts import default_concept_table
+from eara_nb.words._facts import clashes
+from eara_nb.words._first_facts import first_facts
+from eara_nb.words._glossary import default_glossary
+from eara_nb.words._terms import Glossed, bridges, checked_insertions
 
 QUICK = {"settings": {"epochs": 1, "max_length": 512, "learning_rate": 1e-3}, "verbose": False}
 SCORES, CLASSES = ([load_dataset(name, split) for split in ("train", "test")] for name in ("sample", "sample-nli"))

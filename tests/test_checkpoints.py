@@ -10,11 +10,11 @@ from sampling import cases
 from tokenizers import Tokenizer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.encoder._backbones import FAMILIES, load_backbone, load_masked_lm_head, locate
-from eara_nb.encoder._few_bits import half_type, sped_up
-from eara_nb.encoder._forward import collate, encode, encode_focus, layer_means, padded_states
-from eara_nb.encoder._tokens import pair_row
-from eara_nb.encoder._toys import toy_checkpoint
+from eara_nb.engine._backbones import FAMILIES, load_backbone, load_masked_lm_head, locate
+from eara_nb.engine._few_bits import half_type, sped_up
+from eara_nb.engine._forward import collate, encode, encode_focus, layer_means, padded_states
+from eara_nb.engine._tokens import pair_row
+from eara_nb.engine._toys import toy_checkpoint
 
 # The first pair is longer than MPNet's last distance bucket.
 FIRSTS = ["Take aspirin 81 mg daily, with food. " * 16 + "Stop.", "No fever.", "No rash."]

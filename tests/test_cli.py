@@ -222,7 +222,7 @@ def test_cut_rows_of_many_chunks_get_one_warning(capsys, home, tmp_path, monkeyp
 
 def test_saved_index_trains_the_same_model_without_embedding_again(capsys, home, toy, tmp_path, monkeypatch):
     assert eara(capsys, "index", home / "notes.txt", "--out", tmp_path / "index", "--backbone", toy)[0] == 0
-    monkeypatch.delattr("eara_nb.models._similarity.build_index")
+    monkeypatch.delattr("eara_nb.models._estimators.build_index")
     flags = ["--out", tmp_path / "model", "--backbone", toy, "--corpus", tmp_path / "index", *QUICK]
     assert eara(capsys, "train", home / "scores.csv", *flags)[0] == 0
     pairs = read_pairs(home / "scores.csv")

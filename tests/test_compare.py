@@ -16,12 +16,12 @@ from stand_ins import standing_in
 
 from eara_nb import InputError, SimilarityModel, compare, load_dataset, load_model
 from eara_nb.data._files import bundled
-from eara_nb.encoder._backbones import locate
-from eara_nb.entities._concepts import default_concept_table
-from eara_nb.entities._facts import amounts_of, clashes, clashes_of, read_facts
-from eara_nb.entities._spelling import one_spelling, shorthand
-from eara_nb.models._compare import Comparer, Relation, by_rules
-from eara_nb.models._inference import MEDIUM_INFERENCE_MODEL
+from eara_nb.engine._backbones import locate
+from eara_nb.meaning._compare import Comparer, Relation, by_rules
+from eara_nb.models._recipe import MEDIUM_INFERENCE_MODEL
+from eara_nb.words._concepts import default_concept_table
+from eara_nb.words._facts import amounts_of, clashes, clashes_of, read_facts
+from eara_nb.words._spelling import one_spelling, shorthand
 
 CASES = pd.read_csv(Path(__file__).parent / "cases/meaning.csv")
 DEV = pd.read_csv(bundled("sample/meaning-dev.csv"))

@@ -126,7 +126,7 @@ def test_a_lost_scheduler_costs_no_finished_shard(index, tmp_path, monkeypatch, 
             yield result
 
     with cluster(tmp_path / "dask", [False]) as (address, nodes), monkeypatch.context() as patch:
-        patch.setattr("eara_nb.retrieval._shards.results", losing)
+        patch.setattr("eara_nb.engine._shards.results", losing)
         with dask.config.set({"distributed.comm.timeouts.connect": "3s"}):
             assert index("--out", "index", "--scheduler", address) == 1
     assert "The scheduler was lost" in capsys.readouterr().err and len(list(Path().glob("index.unfinished/*/sh*"))) > 5

@@ -8,7 +8,7 @@ import pytest
 
 from eara_nb.data import _datasets
 from eara_nb.data._datasets import _Source, fetch, load_dataset
-from eara_nb.data._files import InputError
+from eara_nb.data._errors import InputError
 
 NAME = "mqp/mqp.csv"
 CONTENT = b"1,Is a rash serious?,Should a rash worry me?,1\n1,Is a rash serious?,Can I swim?,0\n"

@@ -21,9 +21,9 @@ from eara_nb.data._markup import plain_text
 from eara_nb.data._pairs import read_unlabelled
 from eara_nb.data._sentences import split_sentences
 from eara_nb.data._shown import shown
-from eara_nb.entities._tagger import default_tagger
-from eara_nb.entities._umls import umls_names
-from eara_nb.paraphrase._glossary import default_glossary
+from eara_nb.words._glossary import default_glossary
+from eara_nb.words._tagger import default_tagger
+from eara_nb.words._umls import umls_names
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 quick = settings(derandomize=True, deadline=None, max_examples=20, database=None)

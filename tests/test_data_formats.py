@@ -16,14 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb.data._corpora import read_corpus
-from eara_nb.data._files import InputError
+from eara_nb.data._errors import InputError
 from eara_nb.data._pairs import as_pairs, pairs_hash, read_pairs, read_unlabelled
 from eara_nb.data._sentences import split_sentences
 from eara_nb.data._text import File, open_text
-from eara_nb.entities._lexicon import read_obo
-from eara_nb.entities._spans import read_spans
-from eara_nb.entities._tagger import read_terms
-from eara_nb.paraphrase._sources import read_glossary, read_wiktionary
+from eara_nb.words._lexicon import read_obo
+from eara_nb.words._sources import read_glossary, read_wiktionary
+from eara_nb.words._spans import read_spans
+from eara_nb.words._tagger import read_terms
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)

@@ -25,7 +25,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (1536 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 from eara_nb import InputError, read_pairs
 from eara_nb.data._corpora import read_corpus
-from eara_nb.entities._spans import read_spans
+from eara_nb.words._spans import read_spans
 answers = []
 for file in sys.argv[1:]:
     try:

@@ -297,7 +297,7 @@ READING_CASES += ["html-checkbox", "mark-dates", "revision-order", "row-per-line
 
 @pytest.fixture(scope="module")
 def comparer():
-    from eara_nb.models._compare import Comparer
+    from eara_nb.meaning._compare import Comparer
 
     return Comparer()
 

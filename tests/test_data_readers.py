@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb.data._corpora import read_corpus
-from eara_nb.data._files import InputError
+from eara_nb.data._errors import InputError
 from eara_nb.data._pairs import as_pairs, read_pairs, read_unlabelled, where
 from eara_nb.data._sentences import split_sentences
 from eara_nb.data._tables import read_table, write_csv

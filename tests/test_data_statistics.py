@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
 
-from eara_nb.data._files import InputError
+from eara_nb.data._errors import InputError
 from eara_nb.data._metrics import (
     ConstantError,
     accuracy,

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from eara_nb.eara import _retriever, find_neighbours
 from eara_nb.eara._matrix import mark_tokens
-from eara_nb.encoder._backbones import load_backbone
-from eara_nb.encoder._templates import TokenTemplate
-from eara_nb.encoder._tokens import pair_row
+from eara_nb.engine._backbones import load_backbone
+from eara_nb.engine._templates import TokenTemplate
+from eara_nb.engine._tokens import pair_row
 from eara_nb.prompts import Template
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)

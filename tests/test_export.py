@@ -13,9 +13,9 @@ from scipy import stats
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.encoder._backbones import FAMILIES
+from eara_nb.engine._backbones import FAMILIES
+from eara_nb.engine._networks import outputs_of
 from eara_nb.models._bi_encoder import features_of
-from eara_nb.models._inputs import outputs_of
 from eara_nb.tools._cli import main
 from eara_nb.tools._export import export
 

@@ -17,15 +17,15 @@ from hypothesis import strategies as st
 from sentence_transformers import SentenceTransformer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, build_index, load_dataset, load_model
-from eara_nb.encoder._alignment import Alignment, regularizer
-from eara_nb.encoder._backbones import _read, load_backbone, load_masked_lm_head, locate
-from eara_nb.encoder._embeddings import embed
-from eara_nb.encoder._forward import collate, encode, encode_focus, layer_means
-from eara_nb.encoder._pooling import MODES
-from eara_nb.encoder._tokens import Row, pair_row, single_row
-from eara_nb.encoder._toys import declare, toy_checkpoint
+from eara_nb.engine._alignment import Alignment, regularizer
+from eara_nb.engine._backbones import _read, load_backbone, load_masked_lm_head, locate
+from eara_nb.engine._embeddings import embed
+from eara_nb.engine._forward import collate, encode, encode_focus, layer_means
+from eara_nb.engine._index import MemoryIndex, load_index, neighbours_in
+from eara_nb.engine._pooling import MODES
+from eara_nb.engine._tokens import Row, pair_row, single_row
+from eara_nb.engine._toys import declare, toy_checkpoint
 from eara_nb.models._bi_encoder import features_of
-from eara_nb.retrieval._index import MemoryIndex, load_index, neighbours_in
 from eara_nb.tools._export import export
 
 
@@ -353,7 +353,7 @@ def test_an_index_that_was_begun_before_declarations_counted_ends_as_it_began(to
     folder, notes = shutil.copytree(toy_of("bert"), tmp_path / "model"), ["pain " * 90 + "fever", "Cough.", "A rash."]
     bare, options = load_backbone(folder), {"out": tmp_path / "index", "shard_size": 1, "verbose": False}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("eara_nb.retrieval._shards.check_unused", lambda out: list(tmp_path.rglob("shard-*")) and 1 / 0)
+        patch.setattr("eara_nb.engine._shards.check_unused", lambda out: list(tmp_path.rglob("shard-*")) and 1 / 0)
         build_index(notes, folder, **options)
     declare(folder, ["mean"])
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')

@@ -8,7 +8,7 @@ import torch
 from random_text import first_word, random_pairs
 
 from eara_nb import PromptModel, SimilarityModel, load_model
-from eara_nb.encoder._embeddings import choose_device
+from eara_nb.engine._embeddings import choose_device
 
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 KINDS = ["default", "paper", "prompt"]

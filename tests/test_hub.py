@@ -15,8 +15,8 @@ from huggingface_hub import constants, snapshot_download
 
 from eara_nb import InputError, Tagger
 from eara_nb.encoder import _hub
-from eara_nb.encoder._backbones import load_backbone
-from eara_nb.encoder._toys import declare, toy_checkpoint
+from eara_nb.engine._backbones import load_backbone
+from eara_nb.engine._toys import declare, toy_checkpoint
 
 NAME, COMMIT = "someone/toy", "c0" * 20
 

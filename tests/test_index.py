@@ -17,11 +17,11 @@ from mishaps import SEEDS, finish, kill, needs_fork, start
 
 from eara_nb import InputError, SimilarityModel, build_index, load_dataset, read_corpus
 from eara_nb.data._files import file_hash, hash_files, unfinished, value_hash, working_in
-from eara_nb.encoder._backbones import load_backbone
-from eara_nb.encoder._embeddings import embed
+from eara_nb.engine._backbones import load_backbone
+from eara_nb.engine._embeddings import embed
+from eara_nb.engine._index import MemoryIndex, load_index, neighbours_in, ready_index
+from eara_nb.engine._shards import _Contents, cut, nearest_in_shards, shard_file
 from eara_nb.retrieval import _index
-from eara_nb.retrieval._index import MemoryIndex, load_index, neighbours_in, ready_index
-from eara_nb.retrieval._shards import _Contents, cut, nearest_in_shards, shard_file
 from eara_nb.study._runner import made_from
 from eara_nb.tools._cli import main
 

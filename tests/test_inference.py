@@ -17,12 +17,12 @@ from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
 
 from eara_nb import InputError, PromptModel, load_dataset, load_model, read_pairs
-from eara_nb.encoder._backbones import load_backbone
-from eara_nb.encoder._toys import toy_checkpoint
+from eara_nb.engine._backbones import load_backbone
+from eara_nb.engine._networks import CutWarning
+from eara_nb.engine._toys import toy_checkpoint
 from eara_nb.models import _prompt
-from eara_nb.models._estimator import result_of
-from eara_nb.models._inference import windows
-from eara_nb.models._inputs import CutWarning
+from eara_nb.models._estimators import result_of
+from eara_nb.models._frozen import windows
 from eara_nb.study._protocols import Split
 from eara_nb.study._runner import Run
 from eara_nb.tools._export import export

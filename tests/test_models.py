@@ -29,13 +29,13 @@ from eara_nb import (
 from eara_nb.data._files import Cache
 from eara_nb.eara import alignment_loss, type_code
 from eara_nb.encoder import _forward, _training
-from eara_nb.encoder._alignment import regularizer
-from eara_nb.encoder._embeddings import choose_device
-from eara_nb.encoder._few_bits import fast_type
-from eara_nb.encoder._forward import encode
+from eara_nb.engine._alignment import regularizer
+from eara_nb.engine._embeddings import choose_device
+from eara_nb.engine._few_bits import fast_type
+from eara_nb.engine._forward import encode
+from eara_nb.engine._networks import Reader
 from eara_nb.models import _recipes, _similarity
 from eara_nb.models._evaluation import untrained_scores
-from eara_nb.models._inputs import Reader
 from eara_nb.retrieval import _index
 
 PAIRS = load_dataset("sample").head(12)

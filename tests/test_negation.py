@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb.entities._negation import in_words, scopes, status_at
+from eara_nb.words._negation import in_words, scopes, status_at
 
 STATUSES = {"=": "stated", "~": "denied", "?": "possible", "@": "conditional"}
 FINDING = re.compile(r"\[([=~?@])(.*?)\]")

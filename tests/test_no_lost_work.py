@@ -20,10 +20,10 @@ from eara_nb.data import _files
 from eara_nb.data._files import BusyError, hash_files, working_in
 from eara_nb.eara import alignment_loss
 from eara_nb.encoder import _training
-from eara_nb.entities._spans import Span
 from eara_nb.study._protocols import OutOfFold
 from eara_nb.study._runner import Study, plan, run_file, run_study
 from eara_nb.tools._cli import main
+from eara_nb.words._spans import Span
 
 pytestmark = needs_fork
 PAIRS = load_dataset("sample").head(12)

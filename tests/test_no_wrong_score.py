@@ -13,10 +13,10 @@ import transformers
 from scipy.stats import pearsonr
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model, match
-from eara_nb.encoder._embeddings import choose_device
-from eara_nb.encoder._toys import declare, toy_checkpoint
+from eara_nb.engine._embeddings import choose_device
+from eara_nb.engine._toys import declare, toy_checkpoint
 from eara_nb.models._bi_encoder import features_of
-from eara_nb.models._estimator import result_of
+from eara_nb.models._estimators import result_of
 from eara_nb.tools._cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pairs were cut", "ignore:.*are unreadable", "ignore:.*is untrained")

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import SimilarityModel, load_model, match
-from eara_nb.models._findings import find
+from eara_nb.models._recipe import find
 from eara_nb.study._baselines import Baseline
 from eara_nb.tools._export import export
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from eara_nb import InputError, PromptModel, SimilarityModel, add_paraphrases, load_dataset, load_model, tag
-from eara_nb.models._estimator import result_of
+from eara_nb.models._estimators import result_of
 from eara_nb.study._baselines import check_up
 from eara_nb.tools._cli import main
 from eara_nb.tools._report import report_page

@@ -17,8 +17,8 @@ from torch.nn import functional as F
 
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model, tag
 from eara_nb.eara._matrix import PAPER_TYPES
+from eara_nb.engine._jobs import Job
 from eara_nb.models import _recipes
-from eara_nb.models._estimator import Job
 
 RATE, EPOCHS, BATCH = 1e-3, 2, 5
 SETTINGS = {"folds": 1, "epochs": EPOCHS, "learning_rate": RATE, "batch_size": BATCH, "dropout": 0, "symmetric": False}

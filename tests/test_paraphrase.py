@@ -9,11 +9,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from eara_nb.data._files import InputError
-from eara_nb.entities._spans import Span
-from eara_nb.paraphrase._glossary import Glossary, add_paraphrases, default_glossary
-from eara_nb.paraphrase._sources import read_glossary, read_wiktionary
-from eara_nb.paraphrase._terms import Insertion, checked_insertions, insert, shift_spans
+from eara_nb.data._errors import InputError
+from eara_nb.words._glossary import Glossary, add_paraphrases, default_glossary
+from eara_nb.words._sources import read_glossary, read_wiktionary
+from eara_nb.words._spans import Span
+from eara_nb.words._terms import Insertion, checked_insertions, insert, shift_spans
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 
@@ -110,7 +110,7 @@ def test_a_corpus_sets_rarity_and_leaves_no_word_in_the_state():
 def test_a_state_loads_without_word_counts_or_a_deep_learning_library(tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(default_glossary().state()))
     script = (
-        "import json, sys; from eara_nb.paraphrase._glossary import Glossary, add_paraphrases;"
+        "import json, sys; from eara_nb.words._glossary import Glossary, add_paraphrases;"
         "print(add_paraphrases('afebrile', Glossary.from_state(json.load(open(sys.argv[1])))));"
         "assert not {'wordfreq', 'torch', 'transformers'} & set(sys.modules)"
     )

@@ -39,7 +39,7 @@ CHANGES = "changes notes.csv --out a.csv --note-totals b.xlsx --report c.html"
 def home(tmp_path, monkeypatch):
     usual = os.umask(0o022)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("eara_nb.models._compare.Comparer", Spelling)
+    monkeypatch.setattr("eara_nb.meaning._compare.Comparer", Spelling)
     made("notes.csv", 0o644, NOTES)
     yield
     os.umask(usual)

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from eara_nb import InputError
 from eara_nb.data._files import bundled
-from eara_nb.models._record import change_totals, plot_changes, track_changes, tracking
+from eara_nb.meaning._track_changes import change_totals, plot_changes, track_changes, tracking
 
 pytestmark = pytest.mark.filterwarnings("ignore:The corpus")
 SAMPLE = pd.read_csv(bundled("sample/record.csv"))

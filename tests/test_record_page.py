@@ -159,7 +159,7 @@ def test_text_stays_text_and_fits_a_phone(browser):
 def eara(tmp_path, monkeypatch, capsys):
     "Run a line in a folder that holds the record. It gives the status, the output and the messages."
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("eara_nb.models._compare.Comparer", Spelling)
+    monkeypatch.setattr("eara_nb.meaning._compare.Comparer", Spelling)
     NOTES.to_csv("notes.csv", index=False)
     return lambda line: (main(line.split()), *capsys.readouterr())
 

@@ -18,8 +18,8 @@ import pytest
 
 import eara_nb
 from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.entities._concepts import ConceptTable, default_concept_table
 from eara_nb.tools._cli import build_parser, main
+from eara_nb.words._concepts import ConceptTable, default_concept_table
 
 STORED = Path(__file__).parent / "stored"
 PAIR = "Lasix 40 mg eased her dyspnea.", "She is less short of breath on furosemide 80 mg."
@@ -206,7 +206,7 @@ def test_a_seeded_fit_predicts_as_it_did(released, name, toys, tmp_path, monkeyp
         settings = arguments["settings"] | {"retrieved_score": "shared"}
         monkeypatch.setitem(FITS, name, (*rest, arguments | {"settings": settings}))
     first_rules = ConceptTable(default_concept_table().state | {"version": 1})
-    monkeypatch.setattr("eara_nb.models._recipes.default_concept_table", lambda: first_rules)
+    monkeypatch.setattr("eara_nb.models._cross_encoders.default_concept_table", lambda: first_rules)
     old, new = released["fits"][name], observe_fit(name, toys, tmp_path)
     assert np.ptp(old["answers"], axis=0).max() > 5e-3
     np.testing.assert_allclose(new["answers"], old["answers"], atol=5e-4)

@@ -15,8 +15,8 @@ import pytest
 
 from eara_nb import InputError, SimilarityModel, load_dataset, load_model
 from eara_nb.data._files import working_in
-from eara_nb.models._storage import MODEL_VERSION
-from eara_nb.retrieval._index import load_index
+from eara_nb.engine._index import load_index
+from eara_nb.store._models import MODEL_VERSION
 from eara_nb.study._runner import RUN_VERSION, read_run
 from eara_nb.study._summaries import SUMMARY_VERSION, load_summary
 

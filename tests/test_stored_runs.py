@@ -128,12 +128,12 @@ def test_a_released_study_is_found_and_sums_up_as_it_did(version_1, monkeypatch,
 @pytest.fixture(scope="module")
 def studies(open_data):
     "Every study that has a summary in data/results: the papers', and those of the notebooks on our recipes."
-    (notebook,) = ROOT.glob("nbs/8_studies/*_recipe_studies.ipynb")
+    (notebook,) = ROOT.glob("nbs/reference/study/*_recipe_studies.ipynb")
     names = run_cells(takewhile(lambda source: "EARA_RERUN" not in source, code_cells(notebook)))
     with pytest.MonkeyPatch.context() as patch:  # the vectors are no part of a key, and take minutes
         patch.setattr(_index, "embed", lambda backbone, sentences, *rest: np.ones((len(sentences), 1), np.float32))
         variants = names["variants"](build_index("pubmedqa"))
-    (notebook,) = ROOT.glob("nbs/8_studies/*_inference_studies.ipynb")
+    (notebook,) = ROOT.glob("nbs/reference/study/*_inference_studies.ipynb")
     more = run_cells(takewhile(lambda source: "EARA_RERUN" not in source, code_cells(notebook)))
     papers = [
         build_study(name, Options("cpu", verbose=False)) for name in CATALOGUE if load_summary(name, RESULTS).cells

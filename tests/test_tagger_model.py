@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import BertConfig, BertForTokenClassification, BertTokenizer
 
-from eara_nb.data._files import InputError
-from eara_nb.entities._tagger import Tagger
+from eara_nb.data._errors import InputError
+from eara_nb.words._tagger import Tagger
 
 LABELS = ["O", "B-Drug", "B-DX", "B-AGE"]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "on", "zor", "##bex", "wobbles", "forty"]

@@ -13,9 +13,9 @@ from sklearn.metrics import f1_score
 
 from eara_nb import InputError, PromptModel, load_dataset, verify
 from eara_nb.data._corpora import read_collection
-from eara_nb.encoder._toys import toy_checkpoint
-from eara_nb.models._cloze import usual_word
-from eara_nb.models._verification import vectors_of, verdicts_of
+from eara_nb.engine._labels import usual_word
+from eara_nb.engine._toys import toy_checkpoint
+from eara_nb.meaning._verify import vectors_of, verdicts_of
 from eara_nb.study._verification import measure, save_verification, verification_tables
 from eara_nb.tools._cli import main
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..data._files import InputError
+from ..data._errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor

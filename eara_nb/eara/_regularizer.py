@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..data._files import InputError
+from ..data._errors import InputError
 from ._matrix import entity_matrix, target_attention
 
 if TYPE_CHECKING:

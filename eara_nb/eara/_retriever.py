@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..data._files import InputError
+from ..data._errors import InputError
 
 Vectors = NDArray[np.float32]
 

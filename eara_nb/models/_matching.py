@@ -20,12 +20,11 @@ from torch.nn import functional as F
 
 from ..data._sentences import split_sentences
 from ..eara._matrix import CODES, FIRST_ENTITY, OUTSIDE, mark_tokens
-from ..encoder._forward import Encoded, send, sentence_vectors
-from ..encoder._tokens import Frame, Pieces, Row, make_room, room_in, single_row
-from ..entities._concepts import ConceptTable, Word
-from ..entities._facts import Facts, read_facts
-from ..entities._first_facts import first_facts
-from ..entities._spelling import one_spelling
+from ..engine._forward import Encoded, send, sentence_vectors
+from ..engine._tokens import Frame, Pieces, Row, make_room, room_in, single_row
+from ..words._concepts import ConceptTable
+from ..words._facts import Facts, read_facts
+from ..words._spelling import one_spelling
 
 # %% ../../nbs/3_models/01_word_matching.ipynb #9ababd6a
 MOST_PIECES = 4096  # of one text: the grids of two such texts take some hundred megabytes
@@ -72,13 +71,6 @@ class Sentence(NamedTuple):
     facts: Facts
 
 
-def _facts(text: str, words: Sequence[Word], own_text: str, table: ConceptTable) -> Facts:
-    "The facts in the writer's own words, and not in our paraphrases."
-    if table.first_rules:
-        return first_facts(text[: words[-1].end + 1] if words else "", words)
-    return read_facts(one_spelling(own_text), table)
-
-
 def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max_length: int) -> Sentence:
     "The words and facts of a text, which the encoder will read `max_length` tokens at a time."
     kept, rows, numbers = in_windows(pieces, frame, max_length)
@@ -100,7 +92,7 @@ def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max
         list(types.values()),
         [word.concept for word in words],
         own_text,
-        _facts(kept.text, words, own_text, concept_table),
+        read_facts(one_spelling(own_text), concept_table),  # in the writer's own words, and not in our paraphrases
     )
 
 # %% ../../nbs/3_models/01_word_matching.ipynb #a9407699
@@ -114,7 +106,7 @@ def facts_of(a: Sentence, b: Sentence, table: ConceptTable) -> tuple[Facts, Fact
 
     def facts_in(sentences: Sequence[str]) -> Facts:
         rest = "\n".join(sentence for sentence in sentences if sentence not in shared)
-        return _facts(rest, table(rest, shorthand=True), rest, table)
+        return read_facts(one_spelling(rest), table)
 
     return facts_in(first), facts_in(second)
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..data._files import InputError
+from ..data._errors import InputError
 from ._rare_words import WordRates, rare_words
 
 # %% ../../nbs/2_prompts/03_paraphrases.ipynb #870e4abe

@@ -9,7 +9,7 @@ __all__ = ['PAPER_THRESHOLD', 'WordRates', 'words_of', 'rare_words', 'is_medical
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-from ..data._files import InputError
+from ..data._errors import InputError
 
 # %% ../../nbs/2_prompts/02_rare_words.ipynb #3fc32699
 PAPER_THRESHOLD = 50.0

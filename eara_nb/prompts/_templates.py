@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from string import Formatter
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..data._files import InputError
+from ..data._errors import InputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
