@@ -23,6 +23,8 @@ from eara_nb.study._summaries import SUMMARY_VERSION, load_summary
 STORED = Path(__file__).parent / "stored"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
 PAIRS = [tuple(pair) for pair in ANSWERS.pop("pairs")]
+# The folders of version 3 are those of version 2, opened and saved again.
+ANSWERS |= {f"model-3-{kind}": ANSWERS[f"model-2-{kind}"] for kind in ("twin", "cross", "classes", "scores", "frozen")}
 
 
 def test_every_version_has_its_fixtures():
@@ -35,7 +37,7 @@ def test_every_version_has_its_fixtures():
 @pytest.mark.parametrize("name", ANSWERS)
 def test_a_stored_model_gives_the_answers_that_it_gave(name, tmp_path):
     load_model(STORED / name).save(tmp_path)
-    assert json.loads((tmp_path / "model.json").read_text())["version"] == int(name.split("-")[1])
+    assert json.loads((tmp_path / "model.json").read_text())["version"] == MODEL_VERSION
     for model in (load_model(STORED / name), load_model(tmp_path)):
         for method, expected in ANSWERS[name].items():
             assert np.allclose(getattr(model, method)(PAIRS), expected, atol=1e-4)
@@ -47,11 +49,15 @@ def test_a_stored_model_keeps_its_reading_of_the_paper():
 
 
 @pytest.mark.filterwarnings("ignore:.*pairs were cut")
-def test_a_stored_model_finds_the_clashes_that_it_found():
-    "The two models differ only in the version of their concept table, and so in their rules."
+def test_a_stored_model_finds_clashes_by_todays_rules():
+    "The two models differ only in the version of their concept table. The second was stored under today's rules."
     cases = pd.read_csv(STORED.parent / "cases/meaning.csv")
-    for name, scores in json.loads((STORED / "case-scores.json").read_text()).items():
-        np.testing.assert_allclose(load_model(STORED / name).predict(cases), scores, atol=2e-4)
+    old, new = load_model(STORED / "model-2-twin"), load_model(STORED / "model-2-facts")
+    scores = json.loads((STORED / "case-scores.json").read_text())["model-2-facts"]
+    np.testing.assert_allclose(new.predict(cases), scores, atol=2e-4)
+    pairs = cases[["sentence1", "sentence2"]].to_numpy()
+    found = [[model.explain(*pair).clashes for pair in pairs] for model in (old, new)]
+    assert found[0] == found[1] and any(found[0])
 
 
 def test_a_stored_study_opens():
@@ -98,13 +104,27 @@ def check_each_field(file, load, opaque):
             load()
 
 
-@pytest.mark.parametrize(
-    "name", ["model-1-twin", "model-1-classes", "model-2-frozen", "model-2-scores", "model-2-cross"]
-)
+OPAQUE = {"held_out", "tagger", "glossary", "files", "config"}
+
+
+@pytest.mark.parametrize("name", ["model-3-twin", "model-3-classes", "model-3-frozen", "model-3-cross"])
 def test_a_models_missing_or_mistyped_field_is_named(name, tmp_path):
     folder = shutil.copytree(STORED / name, tmp_path / "model")
-    opaque = {"held_out", "tagger", "glossary", "files", "config"}
-    check_each_field(folder / "model.json", lambda: load_model(folder), opaque)
+    check_each_field(folder / "model.json", lambda: load_model(folder), OPAQUE)
+
+
+@pytest.mark.parametrize("name", ["model-1-twin", "model-2-frozen"])
+def test_a_damaged_old_model_is_refused_or_answers_as_it_did(name, tmp_path):
+    file = shutil.copytree(STORED / name, tmp_path / "model") / "model.json"
+    method, expected = next(iter(ANSWERS[name].items()))
+    for field, changed in spoilt(json.loads(file.read_text()), OPAQUE):
+        file.write_text(json.dumps(changed))
+        try:
+            model = load_model(file.parent)
+        except InputError as error:
+            assert "model.json" in str(error), field
+        else:
+            assert np.allclose(getattr(model, method)(PAIRS), expected, atol=1e-4), field
 
 
 def test_the_other_formats_name_their_fields_too(tmp_path):

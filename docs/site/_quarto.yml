@@ -19,12 +19,16 @@ website:
       - { section: 1. EARA, contents: "nbs/1_eara/*" }
       - { section: 2. Prompts and paraphrases, contents: "nbs/2_prompts/*" }
       - { section: 3. Our models, contents: "nbs/3_models/*" }
-      - { section: 4. Results, contents: "nbs/4_results/*" }
-      - { section: 5. Data, contents: "nbs/5_data/*" }
-      - { section: 6. Words, contents: "nbs/6_words/*" }
-      - { section: 7. The engine, contents: "nbs/7_engine/*" }
-      - { section: 8. Studies, contents: "nbs/8_studies/*" }
-      - { section: 9. Tools, contents: "nbs/9_tools/*" }
+      - { section: 4. Meaning, contents: "nbs/4_meaning/*" }
+      - { section: 5. Results, contents: "nbs/5_results/*" }
+      - section: Reference
+        contents:
+          - { section: Data, contents: "nbs/reference/data/*" }
+          - { section: Words, contents: "nbs/reference/words/*" }
+          - { section: Engine, contents: "nbs/reference/engine/*" }
+          - { section: Store, contents: "nbs/reference/store/*" }
+          - { section: Study, contents: "nbs/reference/study/*" }
+          - { section: Tools, contents: "nbs/reference/tools/*" }
       - { section: The manual, contents: "docs/*.md" }
 
 format:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Label', 'WORDS', 'Bands', 'Scores', 'label_scale', 'label_of', 'check_known', 'contradicts', 'majority', 'Classes',
-           'usual_word', 'knows_inference', 'classifier_head', 'class_words', 'are_classes', 'labels_and_words',
-           'check_coded_classes']
+           'usual_word', 'knows_inference', 'classifier_head', 'class_words', 'check_coded_classes', 'are_classes',
+           'labels_and_words']
 
 # %% ../../nbs/reference/engine/15_labels.ipynb #a8b49b9e
 import re
@@ -193,28 +193,6 @@ def class_words(pairs: pd.DataFrame, mapping: Mapping[Any, str] | None) -> dict[
         raise InputError(f"{source_of(pairs)}: the labels are constant. Every class needs an example.")
     return {label: words[label] for label in classes}
 
-# %% ../../nbs/reference/engine/15_labels.ipynb #7bb7cf04
-def are_classes(pairs: pd.DataFrame, mapping: Mapping[Any, str] | None, has_scale: bool) -> bool:
-    "Whether the labels of `pairs` are classes, and not scores."
-    if isinstance(pairs["label"].iloc[0], str):
-        return True
-    if mapping is not None:
-        return set(mapping) != {"low", "high"}
-    return not has_scale and set(pairs["label"]) <= {0, 1}
-
-
-def labels_and_words(
-    pairs: pd.DataFrame, mapping: Mapping[Any, str] | None, scale: tuple[float, float] | None
-) -> tuple[Scores | Classes, tuple[str, ...]]:
-    "What the labels of `pairs` are to a prompt, and their label words."
-    if are_classes(pairs, mapping, scale is not None):
-        words = class_words(pairs, mapping)
-        commonest = majority(np.array([label_of(label) for label in pairs["label"]]), 1).item()
-        return Classes(tuple(words), commonest), tuple(words.values())
-    if mapping is None:
-        check_coded_classes(pairs, scale)
-    return Scores(label_scale(pairs, scale)), (mapping["low"], mapping["high"]) if mapping else ("No", "Yes")
-
 # %% ../../nbs/reference/engine/15_labels.ipynb #1bf2a68b
 def check_coded_classes(pairs: pd.DataFrame, stated: tuple[float, float] | None, chosen: bool = False) -> None:
     "Refuse labels that may be the codes of classes, unless their scale was `stated`. If scores were `chosen`, warn."
@@ -236,3 +214,25 @@ def check_coded_classes(pairs: pd.DataFrame, stated: tuple[float, float] | None,
     if not chosen:
         raise InputError(message)
     notice(message)
+
+# %% ../../nbs/reference/engine/15_labels.ipynb #7bb7cf04
+def are_classes(pairs: pd.DataFrame, mapping: Mapping[Any, str] | None, has_scale: bool) -> bool:
+    "Whether the labels of `pairs` are classes, and not scores."
+    if isinstance(pairs["label"].iloc[0], str):
+        return True
+    if mapping is not None:
+        return set(mapping) != {"low", "high"}
+    return not has_scale and set(pairs["label"]) <= {0, 1}
+
+
+def labels_and_words(
+    pairs: pd.DataFrame, mapping: Mapping[Any, str] | None, scale: tuple[float, float] | None
+) -> tuple[Scores | Classes, tuple[str, ...]]:
+    "What the labels of `pairs` are to a prompt, and their label words."
+    if are_classes(pairs, mapping, scale is not None):
+        words = class_words(pairs, mapping)
+        commonest = majority(np.array([label_of(label) for label in pairs["label"]]), 1).item()
+        return Classes(tuple(words), commonest), tuple(words.values())
+    if mapping is None:
+        check_coded_classes(pairs, scale)
+    return Scores(label_scale(pairs, scale)), (mapping["low"], mapping["high"]) if mapping else ("No", "Yes")

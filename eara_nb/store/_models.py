@@ -13,8 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
-from types import GenericAlias
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypeVar, get_type_hints
 
 import torch
 from pydantic import AfterValidator, Discriminator, NonNegativeInt, PositiveInt, Tag
@@ -41,7 +40,7 @@ from ..engine._networks import Network, Reader
 from ..engine._pooling import MODES
 from ..engine._tokens import Frame, Vocabulary
 from ..engine._training import History
-from ._migrations import migrate_model
+from ._migrations import migrate_list, migrate_model
 from ..words._glossary import Glossary
 from ..words._tagger import Tagger
 
@@ -163,9 +162,11 @@ def _shape() -> Any:
     sizes |= {"activation": _one_of(ACTIVATIONS), "pooling": pooling | None}
     sizes["config"] = record_shape({"model_type": str}) | None
     part = {"architecture": record_shape(sizes, closed=True), "frame": record_shape(get_type_hints(Frame), closed=True)}
-    parts = GenericAlias(dict, (str, record_shape(part | {"networks": PositiveInt})))
+    part["networks"] = PositiveInt
+    parts = record_shape({"main": part, "companion": NotRequired[record_shape(part)]})
     about = {"method": Literal["eara", "prompt"], "recipe": str}
-    return record_shape({"about": about, "parts": parts, "lists": dict[str, str | None], "files": dict[str, str]})
+    lists = record_shape(dict.fromkeys(("tagger", "glossary", "concepts"), NotRequired[str | None]), closed=True)
+    return record_shape({"about": about, "parts": parts, "lists": lists, "files": dict[str, str]})
 
 
 def _check_same_fields(file: Path, stored: Any, typed: Any, path: str) -> None:
@@ -226,7 +227,7 @@ class Saved:
         if (file := self._entry("lists", name)) not in self.record["files"]:
             advice = f"Pass it: load_model(folder, {name}=...)"
             raise InputError(f"This model scores with a {name} that could not be saved in it. {advice}.")
-        return json.loads(gzip.decompress((self.folder / file).read_bytes()))
+        return migrate_list(name, json.loads(gzip.decompress((self.folder / file).read_bytes())))
 
     def reader(self, settings: Settings) -> Reader:
         "The reader that the model scores with."

@@ -95,7 +95,9 @@ class ConceptTable:
         if state["version"] > _STATE_VERSION:
             raise InputError("The saved concept table is from a later release. Upgrade eara_nb.")
         self.state, self._names = state, Lexicon(state["concepts"])
-        self._shorthand = Lexicon(dict(_short_names(state["concepts"])))
+        self._shorthand = Lexicon(
+            state["short names"] if "short names" in state else dict(_short_names(state["concepts"]))
+        )
 
     def __call__(self, text: str, shorthand: bool = False) -> list[Word]:
         "With `shorthand`, an abbreviation and its long form are one concept."
