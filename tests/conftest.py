@@ -39,5 +39,5 @@ def no_training(monkeypatch):
     def forbidden(*args, **kwargs):
         pytest.fail("work began before the input was refused")
 
-    for name in ("_recipes.train", "_similarity.build_index", "_prompt.train"):
-        monkeypatch.setattr(f"eara_nb.models.{name}", forbidden)
+    for name in ("_jobs.train", "_neighbours.build_index"):
+        monkeypatch.setattr(f"eara_nb.engine.{name}", forbidden)

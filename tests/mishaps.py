@@ -21,7 +21,7 @@ def _warm_up():
     import transformers.models.bert.modeling_bert  # noqa: F401
 
     import eara_nb
-    from eara_nb.encoder import _training
+    from eara_nb.engine import _training
     from eara_nb.study import (
         _runner,  # noqa: F401
         _summaries,  # noqa: F401

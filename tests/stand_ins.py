@@ -8,34 +8,33 @@ import pytest
 import torch
 import transformers
 
-from eara_nb.engine._embeddings import SENTENCE_MODEL
-from eara_nb.models import _inference, _prompt, _similarity
-
-FAMILY_OF = {
-    **dict.fromkeys([SENTENCE_MODEL, *_similarity.BACKBONES.values()], "bert"),
-    **dict.fromkeys([_prompt.MASKED_MODEL, *_prompt.BACKBONES.values()], "roberta"),
-    **dict.fromkeys([_inference.INFERENCE_MODEL, _inference.SMALL_INFERENCE_MODEL], "deberta-v2"),
-    _inference.MEDIUM_INFERENCE_MODEL: "deberta-v2",
-    "sentence-transformers/all-mpnet-base-v2": "mpnet",
-}
-CLASSES_OF = {
-    _prompt.BACKBONES["classes"]: ["contradiction", "entailment", "neutral"],
-    _inference.INFERENCE_MODEL: ["entailment", "neutral", "contradiction"],
-    _inference.MEDIUM_INFERENCE_MODEL: ["entailment", "neutral", "contradiction"],
-    _inference.SMALL_INFERENCE_MODEL: ["contradiction", "entailment", "neutral"],
-    _prompt.BACKBONES["scores"]: ["LABEL_0"],
+# Each name's family, and the classes of its classifier if it has one.
+MODELS = {
+    "sentence-transformers/all-MiniLM-L6-v2": ("bert", []),
+    "sentence-transformers/all-MiniLM-L12-v2": ("bert", []),
+    "sentence-transformers/all-mpnet-base-v2": ("mpnet", []),
+    "google-bert/bert-base-uncased": ("bert", []),
+    "distilbert/distilroberta-base": ("roberta", []),
+    "cross-encoder/stsb-distilroberta-base": ("roberta", ["LABEL_0"]),
+    "cross-encoder/nli-MiniLM2-L6-H768": ("roberta", ["contradiction", "entailment", "neutral"]),
+    "cross-encoder/nli-deberta-v3-xsmall": ("deberta-v2", ["contradiction", "entailment", "neutral"]),
+    "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli": ("deberta-v2", ["entailment", "neutral", "contradiction"]),
+    "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli": (
+        "deberta-v2",
+        ["entailment", "neutral", "contradiction"],
+    ),
 }
 
 
 def private_hub(folder, toys):
     "Lay `folder` out as the hub's cache, and return the environment in which a process uses nothing else."
-    for name, family in FAMILY_OF.items():
+    for name, (family, classes) in MODELS.items():
         model, commit = folder / f"models--{name.replace('/', '--')}", "0" * 40
         snapshot = shutil.copytree(toys[family], model / "snapshots" / commit)
         (model / "refs").mkdir()
         (model / "refs/main").write_text(commit)
-        if name in CLASSES_OF:
-            config = transformers.AutoConfig.from_pretrained(snapshot, id2label=dict(enumerate(CLASSES_OF[name])))
+        if classes:
+            config = transformers.AutoConfig.from_pretrained(snapshot, id2label=dict(enumerate(classes)))
             torch.manual_seed(0)
             transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(snapshot)
     return {"HF_HUB_CACHE": str(folder), "HF_HUB_OFFLINE": "1"}
