@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
 from eara_nb.models._held_out import error_bands, intervals
 from eara_nb.words._concepts import default_concept_table
-from eara_nb.words._facts import clashes
-from eara_nb.words._first_facts import first_facts
+from eara_nb.words._facts import clashes, read_facts
 from eara_nb.words._glossary import default_glossary
 from eara_nb.words._terms import Glossed, bridges, checked_insertions
 
@@ -25,7 +24,7 @@ texts = st.one_of(st.lists(st.sampled_from(bits.split()), max_size=12).map(" ".j
 @seeded
 @given(texts, texts)
 def test_clashes_are_symmetric_and_no_text_clashes_with_itself(first, second):
-    a, b = (first_facts(text, default_concept_table()(text)) for text in (first, second))
+    a, b = (read_facts(text, default_concept_table()) for text in (first, second))
     assert clashes(a, b) == clashes(b, a) and not any(clashes(a, a))
 
 
@@ -63,7 +62,8 @@ def test_a_model_that_only_memorised_is_not_sure_of_new_pairs(toy):
     sureness = {}
     for folds in (1, 2):
         changes = {"folds": folds, "epochs": 25, "learning_rate": 5e-3, "dropout": 0, "max_length": 512}
-        model = PromptModel(backbone=toy, paraphrases=False, settings=changes, verbose=False).fit(training.head(24))
+        model = PromptModel(backbone=toy, recipe="tuned", paraphrases=False, settings=changes, verbose=False)
+        model.fit(training.head(24))
         sureness[folds] = model.predict_proba(test).max(1).mean()
     assert sureness[2] < 0.55 and sureness[1] > 0.7  # a toy is right about one time in three
     with pytest.raises(InputError, match="no interval"):
@@ -74,7 +74,7 @@ def test_a_prompts_sentence_encoder_is_saved_and_comes_only_when_asked_for(toys,
     training, test = SCORES
     alone = PromptModel(backbone=toys["roberta"], **QUICK).fit(training.head(24))
     model = PromptModel(backbone=toys["roberta"], companion=toys["bert"], **QUICK).fit(training.head(24))
-    assert alone.about_["companion"] is None and len(model.about_["labels"]["calibration"][0]) == 2
+    assert alone.about_["companion"] is None and len(model.about_["weights"]) == 2
     model.save(tmp_path)
     scores = model.predict(test)
     assert np.array_equal(load_model(tmp_path).predict(test), scores) and model.predict([]).shape == (0,)
@@ -92,7 +92,7 @@ def test_evaluate_shows_baselines_and_warns_of_overlap(toy):
     with pytest.warns(UserWarning, match="swapped"):
         assert model.evaluate(leaky, training=training)["overlap"] == {"duplicate": 1, "swapped": 1, "shared": 1}
 
-    classifier = PromptModel(backbone=toy, **QUICK).fit(CLASSES[0].head(12))
+    classifier = PromptModel(backbone=toy, recipe="tuned", **QUICK).fit(CLASSES[0].head(12))
     commonest = CLASSES[0].head(12)["label"].mode()[0]
     report = classifier.evaluate(CLASSES[1])
     assert report["baselines"]["majority"]["accuracy"] == pytest.approx((CLASSES[1]["label"] == commonest).mean())

@@ -116,7 +116,7 @@ def test_the_real_deberta():
 
 
 def trained(backbone, kind=SimilarityModel):
-    options = {"retrieval": False} if kind is SimilarityModel else {"paraphrases": False}
+    options = {"retrieval": False} if kind is SimilarityModel else {"paraphrases": False, "recipe": "tuned"}
     pairs = load_dataset("sample" if kind is SimilarityModel else "sample-nli").head(12)
     settings = {"steps": 2, "max_length": 400}
     return kind(backbone=str(backbone), alignment=True, settings=settings, verbose=False, **options).fit(pairs)

@@ -15,7 +15,7 @@ from notebook_cells import code_cells
 from stand_ins import standing_in
 
 from eara_nb import load_dataset, load_model
-from eara_nb.models import _prompt
+from eara_nb.models import _frozen
 
 (NOTEBOOK,) = Path(__file__).parents[1].glob("nbs/*/*_colab.ipynb")
 SETTINGS, *CELLS = code_cells(NOTEBOOK)
@@ -95,7 +95,7 @@ def test_run_all_goes_on_after_a_disconnection(sample, uploads, toys, tmp_path, 
         return real_step(*args, **kwargs)
 
     # A frozen network takes no step. Its fit is six heads, which are made again; the folds are not.
-    owner, name, repeated = (torch.optim.AdamW, "step", 0) if sample == "sample" else (_prompt, "fit_head", 6)
+    owner, name, repeated = (torch.optim.AdamW, "step", 0) if sample == "sample" else (_frozen, "fit_head", 6)
     steps, real_step = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, step)
     pairs = load_dataset(sample, "train").head(20)

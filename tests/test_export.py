@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 import transformers
 from scipy import stats
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -15,13 +14,16 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model
 from eara_nb.engine._backbones import FAMILIES
 from eara_nb.engine._networks import outputs_of
+from eara_nb.engine._toys import toy_checkpoint
 from eara_nb.models._bi_encoder import features_of
+from eara_nb.models._frozen import SOFTENING
 from eara_nb.tools._cli import main
 from eara_nb.tools._export import export
 
 SCORED, CLASSED = load_dataset("sample").head(10), load_dataset("sample-nli").head(12)
 TEXTS = [("No fever.", "The patient has Pain"), (" Take aspirin [SEP] </s> daily\n", "é😀 and so on"), ("a", "b " * 30)]
 CARD_PAIR = [("Pt is afebrile.", "The patient has no fever.")]
+INFERENCE = ["neutral", "entailment", "contradiction"]  # the reverse of our order
 # A high rate, so that the tuned weights are far from the checkpoint's.
 QUICK = {"epochs": 1, "max_length": 400, "learning_rate": 3e-3, "batch_size": 8}
 PLAIN = {"alignment": False, "paraphrases": False, "verbose": False}
@@ -39,7 +41,7 @@ def cross(backbone, **changes):
 
 
 def prompt(backbone, pairs, **changes):
-    return PromptModel(backbone=backbone, settings=QUICK | {"folds": 1} | changes, **PLAIN).fit(pairs)
+    return PromptModel(backbone=backbone, recipe="tuned", settings=QUICK | {"folds": 1} | changes, **PLAIN).fit(pairs)
 
 
 def loaded(kind, folder):
@@ -74,7 +76,7 @@ def test_a_fold_is_one_network_in_one_order_and_the_difference_is_measured(toy, 
     texts = SCORED[["sentence1", "sentence2"]].to_numpy().tolist()
     raw = outputs_of(model.networks_[1:], model.result_.reader, list(map(tuple, texts)), symmetric=False)[0][0, :, 0]
     theirs, ours = CrossEncoder(str(tmp_path)).predict(texts), model.predict(texts)
-    assert np.allclose(theirs, np.polyval(model.about_["labels"]["line"], raw), atol=1e-3)
+    assert np.allclose(theirs, np.polyval(model.about_["line"], raw), atol=1e-3)
     expected = {
         "mean": np.abs(theirs - ours).mean(),
         "largest": np.abs(theirs - ours).max(),
@@ -114,12 +116,17 @@ def test_bi_encoder_gives_its_cosine_as_a_sentence_transformer(family, toys, tmp
     assert record["difference"]["agreement"] == pytest.approx(expected, abs=1e-3) and "mean" not in record["difference"]
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "deberta-v2"])
-def test_the_papers_head_goes_along_only_where_it_is_a_stock_one(family, toys, tmp_path):
-    form = "sentence encoder" if family == "bert" else "pair classifier"
+@pytest.mark.parametrize("family", ["distilbert", "deberta-v2"])
+def test_the_papers_head_goes_along_where_it_is_a_stock_one(family, toys, tmp_path):
     record = export(cross(toys[family], head="relu"), tmp_path, SCORED, "a test")
-    assert record["form"] == form and ("head=stock" in record["left_behind"][0]) == (family == "bert")
-    assert family == "bert" or record["difference"]["largest"] < 1e-3
+    assert record["form"] == "pair classifier" and record["difference"]["largest"] < 1e-3
+
+
+@pytest.mark.parametrize("head", ["relu", "authors"])
+def test_a_head_that_no_stock_class_has_is_refused(head, toy, tmp_path):
+    with pytest.raises(InputError, match=r"cannot be exported.*--set head=stock"):
+        export(cross(toy, head=head, epochs=0), tmp_path / "out", SCORED, "a test")
+    assert not list(tmp_path.iterdir())
 
 
 @one_family_first
@@ -128,7 +135,7 @@ def test_prompt_model_gives_its_probabilities_as_a_masked_lm(family, toys, tmp_p
     record = export(model, tmp_path, CLASSED, "a test")
     theirs, tokenizer = loaded("AutoModelForMaskedLM", tmp_path)
     inputs = tokenizer(f"No fever. {tokenizer.mask_token}. The patient has Pain", return_tensors="pt")
-    ids = [tokenizer.encode(f" {word}", add_special_tokens=False)[0] for word in model.about_["labels"]["words"]]
+    ids = [tokenizer.encode(f" {word}", add_special_tokens=False)[0] for word in model.about_["words"]]
     logits = theirs(**inputs).logits[inputs["input_ids"] == tokenizer.mask_token_id][0]
     assert np.allclose(logits[ids].softmax(0), model.predict_proba(TEXTS[:1])[0], atol=1e-5)
     assert record["difference"]["agreement"] == 1 and record["caution"] is None
@@ -158,23 +165,27 @@ def test_masked_lm_needs_the_very_checkpoint(toy, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["backbone"]
 
 
+def test_a_prompt_with_a_classifiers_head_is_refused_and_the_advice_works(toy, tmp_path):
+    backbone, out = toy_checkpoint(tmp_path / "nli", classes=INFERENCE), tmp_path / "out"
+    model = prompt(backbone, CLASSED, epochs=0)
+    with pytest.raises(InputError, match=r"cannot be exported.*--head-from"):
+        export(model, out, CLASSED, "a test")
+    assert not out.exists()
+    assert export(model.set_params(head_from=toy).fit(CLASSED), out, CLASSED, "a test")["caution"] is None
+
+
 @pytest.mark.parametrize("family", ["bert", "roberta"])
-def test_a_classifiers_head_goes_back_calibrated(family, toys, tmp_path):
-    backbone, out = shutil.copytree(toys[family], tmp_path / "nli"), tmp_path / "out"
-    names = ["neutral", "entailment", "contradiction"]  # the reverse of ours
-    config = transformers.AutoConfig.from_pretrained(backbone, id2label=dict(enumerate(names)))
-    torch.manual_seed(0)
-    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(backbone)
-    model = prompt(backbone, CLASSED, epochs=0, folds=2)
-    record = export(model, out, CLASSED, "a test")
+def test_a_frozen_model_gives_back_the_checkpoints_classifier_calibrated(family, tmp_path):
+    backbone, out = toy_checkpoint(tmp_path / "nli", family, classes=INFERENCE), tmp_path / "out"
+    model = PromptModel(backbone=backbone, settings={"max_length": 400}, **PLAIN).fit(CLASSED)
+    with pytest.warns(UserWarning, match="NOT the model"):
+        record = export(model, out, CLASSED, "a test")
     (before, _), (after, tokenizer) = (loaded("AutoModelForSequenceClassification", each) for each in (backbone, out))
-    inputs, ((weight,), bias) = (
-        tokenizer(TEXTS, padding=True, return_tensors="pt"),
-        model.about_["labels"]["calibration"],
-    )
-    assert np.allclose(after(**inputs).logits, weight * before(**inputs).logits.numpy()[:, ::-1] + bias, atol=1e-4)
-    assert list(after.config.id2label.values()) == list(cards_answer(out)) == names[::-1]
-    assert sum(cards_answer(out).values()) == pytest.approx(1) and "template" in record["left_behind"][0]
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    expected = before(**inputs).logits.numpy()[:, ::-1] / SOFTENING + model.about_["shift"]
+    assert np.allclose(after(**inputs).logits, expected, atol=1e-4)
+    assert list(after.config.id2label.values()) == list(cards_answer(out)) == INFERENCE[::-1]
+    assert sum(cards_answer(out).values()) == pytest.approx(1) and "fitted head" in record["left_behind"][0]
 
 
 def test_command(toy, tmp_path, monkeypatch, capsys):

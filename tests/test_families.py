@@ -18,7 +18,7 @@ from sentence_transformers import SentenceTransformer
 
 from eara_nb import InputError, PromptModel, SimilarityModel, build_index, load_dataset, load_model
 from eara_nb.engine._alignment import Alignment, regularizer
-from eara_nb.engine._backbones import _read, load_backbone, load_masked_lm_head, locate
+from eara_nb.engine._backbones import load_backbone, load_masked_lm_head, locate
 from eara_nb.engine._embeddings import embed
 from eara_nb.engine._forward import collate, encode, encode_focus, layer_means
 from eara_nb.engine._index import MemoryIndex, load_index, neighbours_in
@@ -148,7 +148,7 @@ def test_a_family_trains_saves_and_loads(toy_of, tmp_path, monkeypatch, family, 
     assert again.predict(PAIRS).tolist() == model.predict(PAIRS).tolist() and np.isfinite(model.predict(PAIRS)).all()
     assert pickle.loads(pickle.dumps(again)).predict(PAIRS[1:]).tolist() == again.predict(PAIRS[1:]).tolist()
     assert len(list(again.networks_[0].parameters())) == len(again.networks_[0].state_dict()) - 4 * (recipe != "paper")
-    assert again.explain(*PAIRS[1]) and json.loads((tmp_path / "model/model.json").read_text())["version"] == 2
+    assert again.explain(*PAIRS[1])
     with pytest.raises(InputError, match=f"family {family}, cannot be exported"):
         export(again, tmp_path / "out", SCORED, "a test")
 
@@ -188,9 +188,9 @@ def test_a_bare_sentencepiece_file_gives_the_same_pieces(tmp_path):
 
 
 @pytest.mark.parametrize("family", quick_then_slow(["modernbert"], ["bart"]))
-@pytest.mark.parametrize("changes", [None, {"steps": 1}], ids=["frozen", "tuned"])
-def test_a_classifier_serves_for_inference(toy_of, tmp_path, monkeypatch, family, changes):
-    options = {"companion": False, "paraphrases": False, "verbose": False, "settings": changes}
+@pytest.mark.parametrize(("recipe", "changes"), [("default", None), ("tuned", {"steps": 1})], ids=["frozen", "tuned"])
+def test_a_classifier_serves_for_inference(toy_of, tmp_path, monkeypatch, family, recipe, changes):
+    options = {"recipe": recipe, "companion": False, "paraphrases": False, "verbose": False, "settings": changes}
     model = PromptModel(backbone=toy_of(family, CLASSES), **options).fit(load_dataset("sample-nli").head(12))
     assert np.array_equal(
         reloaded(model, tmp_path, monkeypatch).predict_proba(PAIRS[1:]), model.predict_proba(PAIRS[1:])
@@ -207,7 +207,7 @@ def test_an_untuned_prompt_gives_the_masked_lms_probabilities(toy_of, name):
     )
     inputs = tokenizer(f"No fever. {tokenizer.mask_token}. Afebrile.", return_tensors="pt", return_token_type_ids=False)
     logits = transformers.AutoModelForMaskedLM.from_pretrained(name)(**inputs).logits.detach()
-    ids = [tokenizer.encode(f" {word}", add_special_tokens=False)[0] for word in model.about_["labels"]["words"]]
+    ids = [tokenizer.encode(f" {word}", add_special_tokens=False)[0] for word in model.about_["words"]]
     theirs = logits[inputs["input_ids"] == tokenizer.mask_token_id][0, ids].softmax(0)
     assert np.allclose(model.predict_proba(PAIRS[1:2])[0], theirs, atol=1e-4)
 
@@ -251,8 +251,8 @@ def test_no_code_of_a_checkpoint_or_of_a_saved_model_is_run(toy_of, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     fitted(folder, steps=0).save(saved := tmp_path / "model")
     record = json.loads((saved / "model.json").read_text())
-    assert not {"auto_map", "_name_or_path"} & set(record["architecture"]["config"])
-    record["architecture"]["config"] |= own | {"_name_or_path": str(folder)}
+    assert not {"auto_map", "_name_or_path"} & set(record["parts"]["main"]["architecture"]["config"])
+    record["parts"]["main"]["architecture"]["config"] |= own | {"_name_or_path": str(folder)}
     (saved / "model.json").write_text(json.dumps(record))
     load_model(saved).predict(PAIRS[1:])
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "own"}))
@@ -343,24 +343,9 @@ def test_an_index_reads_its_queries_as_it_read_its_sentences(toy_of, tmp_path):
     new = build_index(notes, folder, verbose=False, out=tmp_path / "new")
     sentences, bare = next(new.shards())[0], load_backbone(toy_of("bert"))
     MemoryIndex(folder, "before its files counted", "mean", sentences, embed(bare, sentences)).save(tmp_path / "old")
-    for name, reader, version in (("new", backbone, 2), ("old", bare, 1)):
+    for name, reader in (("new", backbone), ("old", bare)):
         best = (embed(reader, queries) @ embed(reader, sentences).T).argmax(1)
         assert list(neighbours_in(load_index(tmp_path / name), queries).values()) == [[sentences[i]] for i in best]
-        assert json.loads((tmp_path / name / "index.json").read_text())["version"] == version
-
-
-def test_an_index_that_was_begun_before_declarations_counted_ends_as_it_began(toy_of, tmp_path, monkeypatch):
-    folder, notes = shutil.copytree(toy_of("bert"), tmp_path / "model"), ["pain " * 90 + "fever", "Cough.", "A rash."]
-    bare, options = load_backbone(folder), {"out": tmp_path / "index", "shard_size": 1, "verbose": False}
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("eara_nb.engine._shards.check_unused", lambda out: list(tmp_path.rglob("shard-*")) and 1 / 0)
-        build_index(notes, folder, **options)
-    declare(folder, ["mean"])
-    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')
-    _read.cache_clear()
-    assert load_backbone(folder).limit == 16 and load_backbone(folder).revision == bare.revision
-    vectors = np.vstack([part[:] for _, part in build_index(notes, folder, **options).shards()])
-    assert np.allclose(vectors, embed(bare, notes), atol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import constants, snapshot_download
 
 from eara_nb import InputError, Tagger
-from eara_nb.encoder import _hub
+from eara_nb.engine import _hub
 from eara_nb.engine._backbones import load_backbone
 from eara_nb.engine._toys import declare, toy_checkpoint
 

@@ -25,18 +25,17 @@ from eara_nb import (
     cross_validate,
     load_dataset,
     load_model,
+    match,
 )
 from eara_nb.data._files import Cache
 from eara_nb.eara import alignment_loss, type_code
-from eara_nb.encoder import _forward, _training
+from eara_nb.engine import _forward, _index, _training
 from eara_nb.engine._alignment import regularizer
 from eara_nb.engine._embeddings import choose_device
 from eara_nb.engine._few_bits import fast_type
 from eara_nb.engine._forward import encode
 from eara_nb.engine._networks import Reader
-from eara_nb.models import _recipes, _similarity
 from eara_nb.models._evaluation import untrained_scores
-from eara_nb.retrieval import _index
 
 PAIRS = load_dataset("sample").head(12)
 NOTES = ["Aspirin for chest pain. No fever. Insulin was stopped. The left knee is swollen."]
@@ -44,7 +43,7 @@ QUICK = {"epochs": 1, "max_length": 512, "learning_rate": 1e-3}
 KINDS = {
     "default": partial(SimilarityModel, NOTES),
     "paper": partial(SimilarityModel, NOTES, recipe="paper"),
-    "prompt": PromptModel,
+    "prompt": partial(PromptModel, recipe="tuned"),
 }
 
 
@@ -136,7 +135,7 @@ def test_alignment_and_retrieval_switch_off_separately(kind, toy, monkeypatch):
         for alignment, retrieval in arms
     ]
     assert len({each.round(5).tobytes() for each in scores}) == 4
-    monkeypatch.delattr(_similarity, "build_index")
+    monkeypatch.delattr("eara_nb.engine._neighbours.build_index")
     fitted(kind, toy, alignment=False, retrieval=False, tagger=lambda text: pytest.fail("tagged"))
 
 
@@ -163,15 +162,17 @@ def test_paper_recipe_scores_without_a_tagger(toy, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["default", "paper"])
-def test_held_out_sentences_are_never_retrieved(kind, toy, monkeypatch):
-    sample, made = load_dataset("sample").head(24), []
-    index = build_index([*sample["sentence1"], *sample["sentence2"], "One.", "Two."], toy, verbose=False)
-    monkeypatch.setattr(_similarity, "Examples", lambda *fields: made.append(_recipes.Examples(*fields)) or made[-1])
-    changes = QUICK | {"neighbours": 2} | ({"folds": 1} if kind == "paper" else {})
-    model = SimilarityModel(index, backbone=toy, recipe=kind, settings=changes, verbose=False)
-    model.fit(sample[:12], validation=sample[12:18], exclude=sample[18:])
-    seen = [sorted(side.text for pair in found for side in pair) for found in made[0].retrieved]
-    assert seen == [["One.", "One.", "Two.", "Two."]] * 12
+def test_held_out_sentences_are_never_retrieved(kind, toy):
+    sample, changes = load_dataset("sample").head(24), QUICK | {"neighbours": 2, "folds": 1 if kind == "paper" else 2}
+    everything = build_index([*sample["sentence1"], *sample["sentence2"], "One.", "Two."], toy, verbose=False)
+
+    def scores(corpus, exclude):
+        model = SimilarityModel(corpus, backbone=toy, recipe=kind, settings=changes, alignment=False, verbose=False)
+        return model.fit(sample[:12], validation=sample[12:18], exclude=exclude).predict(PAIRS)
+
+    expected = scores(build_index(["One.", "Two."], toy, verbose=False), None)
+    assert np.array_equal(scores(everything, sample[18:]), expected)
+    assert not np.array_equal(scores(everything, None), expected)
 
 
 def test_folds_vote_by_their_mean(toy):
@@ -186,9 +187,8 @@ def test_folds_vote_by_their_mean(toy):
 
 def test_prompt_keeps_its_best_validation_checkpoint(toy):
     training, validation = load_dataset("sample-nli")[:12], load_dataset("sample-nli")[12:60]
-    model = PromptModel(backbone=toy, settings=QUICK | {"epochs": 8, "folds": 1}, verbose=False).fit(
-        training, validation=validation
-    )
+    model = KINDS["prompt"](backbone=toy, settings=QUICK | {"epochs": 8, "folds": 1}, verbose=False)
+    model.fit(training, validation=validation)
     scores = [check["validation"] for check in model.about_["history"][0]]
     assert model.evaluate(validation)["accuracy"] == max(scores) > min(scores)
 
@@ -263,7 +263,7 @@ def test_out_of_memory_gives_advice(toy, monkeypatch):
     def exhausted(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_recipes, "eara_loss", exhausted)
+    monkeypatch.setattr(torch.Tensor, "backward", exhausted)
     with pytest.raises(InputError, match="Lower batch_size"):
         fitted("default", toy)
 
@@ -331,12 +331,10 @@ def to_the_start(attention, types, mask):
 def test_own_alignment_function_trains_and_is_recorded(kind, toy, tmp_path):
     ours = fitted(kind, toy, {"align_weight": 20}, alignment=True)
     model = clone(clone(ours).set_params(alignment=to_the_start)).fit(PAIRS)
-    assert not np.allclose(model.predict(PAIRS), ours.predict(PAIRS), atol=1e-3) and "alignment" not in ours.about_
+    assert not np.allclose(model.predict(PAIRS), ours.predict(PAIRS), atol=1e-3) and ours.about_["alignment"] is None
     model.save(tmp_path)
     loaded = load_model(tmp_path)
-    assert (
-        loaded.about_["alignment"] == {"own": "to_the_start"} and "to_the_start" in (tmp_path / "README.md").read_text()
-    )
+    assert loaded.about_["alignment"] == "to_the_start" and "to_the_start" in (tmp_path / "README.md").read_text()
     assert np.array_equal(loaded.predict(PAIRS), model.predict(PAIRS))
     if kind == "prompt":
         with pytest.raises(InputError, match="own alignment function, which is not saved"):
@@ -390,16 +388,16 @@ WRONG = {
     "corpus": [3, True, len],
     "backbone": [3, True, ["bert"]],
     "recipe": [None, ["paper"]],
-    "alignment": ["no", 0.5, [], lambda attention: attention.sum(), Tagger],
-    "retrieval": ["no", len, 2],
-    "paraphrases": ["no", {"sob": "short of breath"}, Glossary],
+    "alignment": ["no", 0, None, 0.5, [], lambda attention: attention.sum(), Tagger],
+    "retrieval": ["no", len, 1, None],
+    "paraphrases": ["no", 0, {"sob": "short of breath"}, Glossary],
     "tagger": ["x", True, False, Tagger],
     "settings": [[("epochs", 2)], "epochs=2"],
     "seed": ["0", 1.5, None, -1],
     "device": [0, True],
-    "fast": ["false", len],
-    "verbose": ["no"],
-    "template": [None, 3],
+    "fast": ["false", 0, len],
+    "verbose": ["no", None],
+    "template": [3, ["{mask}"]],
     "label_words": [["Yes", "No"], {"same": 1}],
     "head_from": [True, 3],
     "companion": [3, len],
@@ -408,12 +406,25 @@ WRONG = {
 
 @pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
 def test_an_argument_of_the_wrong_kind_is_refused_before_any_work(kind, monkeypatch):
-    for module in ("_estimator", "_prompt"):
-        monkeypatch.setattr(f"eara_nb.models.{module}.load_backbone", lambda name: pytest.fail("work began"))
+    monkeypatch.setattr("eara_nb.engine._jobs.load_backbone", lambda name: pytest.fail("work began"))
     for name in kind().get_params():
         for value in WRONG[name]:
             with pytest.raises(InputError, match=f"^{name} is .* Give "):
                 kind(**{"alignment": True, name: value}).fit(PAIRS)
+
+
+def test_a_word_is_no_switch_anywhere(toy, tmp_path):
+    pair = "No fever.", "Afebrile."
+    model, index = fitted("default", toy, {"epochs": 0}), build_index(list(pair), toy, verbose=False)
+    for call in (
+        lambda value: match(model, list(pair), whole=value),
+        lambda value: Tagger(mesh=value),
+        lambda value: Glossary({"sob": "short of breath"}, defaults=value),
+        lambda value: index.save(tmp_path / "index", compress=value),
+        lambda value: model.explain(*pair).save(tmp_path / "page.html", overwrite=value),
+    ):
+        with pytest.raises(InputError, match="Give True or False"):
+            call("no")
 
 
 def test_scoring_refuses_a_wrong_argument_too(model):
@@ -425,7 +436,14 @@ def test_scoring_refuses_a_wrong_argument_too(model):
         load_model("anywhere", glossary="ward.csv")
 
 
-def test_numbers_numpy_booleans_and_none_are_switches(toy):
+def test_numpy_booleans_and_numbers_are_taken_as_pythons(toy):
     plain = fitted("paper", toy, alignment=True, retrieval=False, paraphrases=False)
-    other = fitted("paper", toy, alignment=np.True_, retrieval=None, paraphrases=0, fast=0, seed=np.int64(0))
+    other = fitted("paper", toy, alignment=np.True_, retrieval=np.False_, paraphrases=np.False_, seed=np.int64(0))
     assert np.array_equal(plain.predict(PAIRS), other.predict(PAIRS)) and plain.about_ == other.about_
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_validation_labels_of_another_kind_are_refused_before_any_work(kind, toy, no_training):
+    model = KINDS[kind](backbone=toy, settings=QUICK | {"folds": 1 if kind == "paper" else 2}, verbose=False)
+    with pytest.raises(InputError, match="label"):
+        model.fit(PAIRS, validation=load_dataset("sample-nli").head(4))

@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mishaps import SEEDS, finish, kill, needs_fork, start
+from sklearn.base import clone
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
 from eara_nb.data import _files
 from eara_nb.data._files import BusyError, hash_files, working_in
 from eara_nb.eara import alignment_loss
-from eara_nb.encoder import _training
+from eara_nb.engine import _training
 from eara_nb.study._protocols import OutOfFold
 from eara_nb.study._runner import Study, plan, run_file, run_study
 from eara_nb.tools._cli import main
@@ -215,6 +216,97 @@ def test_another_fit_is_never_resumed_over(toys, steps, tmp_path):
     fit()
     assert steps["taken"] == 8
     assert not any(text.encode() in file.read_bytes() for file in tmp_path.iterdir() for text in PAIRS["sentence1"])
+
+
+def interrupted(model, pairs, folder, steps):
+    steps["left"] = 3
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(pairs, checkpoints=folder)
+
+
+def restate(folder, facts):
+    "Put the hashes that a release wrote in the place of today's."
+    record = json.loads((folder / "work.json").read_text())
+    (folder / "work.json").write_text(json.dumps(record | {"facts": record["facts"] | facts}))
+
+
+# The hash of the fact "settings", as f85e29c wrote it for each of these fits. Never remake one.
+BEGUN_BY_F85E29C = {
+    "default": (SimilarityModel, "default", {}, "0ba666fb531ae50907be8c5e037c74def2678dd3588bb92b7cf762ac9e992bbb"),
+    "notes": (SimilarityModel, "notes", {}, "caee0454579eecf1dcfbab49aca582a94f8b2987104c8a318b949e225610bc88"),
+    "paper": (
+        SimilarityModel,
+        "paper",
+        {"folds": 2},
+        "88260d46d24bf43f495cdd92f40f95f6c005f9076d536f02cae15e24364cc619",
+    ),
+    # There, this one was the default recipe with settings of training.
+    "tuned": (PromptModel, "tuned", {}, "d7e26b66a4acc849d9cce44f3bec7eb17d1f19c340e836747905c15632f153b3"),
+    "prompt paper": (PromptModel, "paper", {}, "2a6cf6dcecab18e00ddb41c217a93b1a9d542ed9f6198ed887213fbe05551a7f"),
+}
+
+
+@pytest.mark.parametrize("name", BEGUN_BY_F85E29C)
+def test_checkpoints_of_the_last_release_resume(name, toy, steps, tmp_path):
+    kind, recipe, changes, fact = BEGUN_BY_F85E29C[name]
+    pairs, corpus = (PAIRS, [NOTES]) if kind is SimilarityModel else (load_dataset("sample-nli").head(12), [])
+    model = kind(*corpus, backbone=toy, recipe=recipe, settings=QUICK | changes, verbose=False)
+    interrupted(model, pairs, tmp_path, steps)
+    restate(tmp_path, {"settings": fact})
+    with pytest.raises(InputError, match="differs in its settings"):
+        clone(model).set_params(settings=QUICK | changes | {"epochs": 3}).fit(pairs, checkpoints=tmp_path)
+    model.fit(pairs, checkpoints=tmp_path)
+    assert steps["taken"] == 8
+
+
+# What release 0.1.0 stored and answered for these fits is in `stored/released-0.1.0.json`.
+OLD_QUICK = {"epochs": 2, "learning_rate": 1e-3}
+ONE_ENCODER = OLD_QUICK | {"retrieved_score": "shared"}  # how that release read the paper
+VARIED = {"folds": 1, "head": "stock", "neighbours": 2, "align_to": "logits", "align_heads": [1, 3]}
+VARIED |= {"align_layer": 1, "align_rows": "entities", "align_fewest": 2, "align_temperature": 0.5}
+FIRST_RELEASE = {
+    "similarity, default": (SimilarityModel, "bert", "sample", {"settings": {"learning_rate": 2e-4}}),
+    "similarity, paper": (
+        SimilarityModel,
+        "bert",
+        "sample",
+        {"recipe": "paper", "settings": ONE_ENCODER | {"folds": 2}},
+    ),
+    "similarity, paper varied": (
+        SimilarityModel,
+        "distilbert",
+        "sample",
+        {"recipe": "paper", "paraphrases": True, "settings": ONE_ENCODER | VARIED},
+    ),
+    "prompt, default classes": (
+        PromptModel,
+        "roberta",
+        "sample-nli",
+        {"recipe": "tuned", "companion": "bert", "settings": OLD_QUICK},
+    ),
+    "prompt, default scores": (PromptModel, "roberta", "sample", {"alignment": True, "settings": OLD_QUICK}),
+    "prompt, paper": (PromptModel, "roberta", "sample-nli", {"recipe": "paper", "settings": OLD_QUICK}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*pairs were cut")
+@pytest.mark.parametrize("name", FIRST_RELEASE)
+def test_checkpoints_of_the_first_release_resume_to_its_answers(name, toys, steps, tmp_path):
+    old = json.loads((Path(__file__).parent / "stored/released-0.1.0.json").read_text())["fits"][name]
+    kind, family, data, arguments = FIRST_RELEASE[name]
+    arguments = {key: toys[value] if key == "companion" else value for key, value in arguments.items()}
+    pairs, new = load_dataset(data, "train").head(18), load_dataset(data, "test").head(8)
+    model = kind(backbone=toys[family], seed=3, device="cpu", verbose=False, **arguments)
+    interrupted(model, pairs, tmp_path, steps)
+    restate(tmp_path, old["facts"])
+    model.fit(pairs, checkpoints=tmp_path)
+    assert sorted(file.name for file in tmp_path.glob("network-*")) == old["files"]
+    if name != "similarity, default":  # whose scores rest on the rules for clashes, which have been corrected since
+        # That release also answered for a pair that it cut.
+        whole, answers = ~model.truncated(new), getattr(model, "predict_proba", model.predict)(new)
+        expected = np.array(old["answers"])[whole]
+        assert np.ptp(expected, axis=0).max() > 5e-3
+        np.testing.assert_allclose(answers[whole], expected, atol=5e-4)
 
 
 def scaled_loss(factor):

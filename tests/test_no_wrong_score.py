@@ -124,7 +124,7 @@ def test_a_report_counts_what_it_leaves_out(tmp_path, capsys, kind, labels):
 def test_cross_validation_and_few_shot_count_what_they_leave_out(toy, name):
     pairs = load_dataset(name).head(24)
     pairs.loc[3, ["sentence1", "sentence2"]] = LONG
-    model = PromptModel(backbone=toy, settings={"epochs": 0, "max_length": 400}, verbose=False)
+    model = PromptModel(backbone=toy, recipe="tuned", settings={"epochs": 0, "max_length": 400}, verbose=False)
     found = cross_validate(model, pairs, folds=2)
     predicted, metrics = pd.Series(found.record["predictions"]["prediction"]), found.record["metrics"]
     assert predicted.isna().tolist() == [i == 3 for i in range(24)] and "1 pairs got no answer" in found.verdict()

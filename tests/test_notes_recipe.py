@@ -1,6 +1,5 @@
 "The `notes` recipe: the bi-encoder that also weighs lengths and coverage."
 
-import json
 import shutil
 
 import numpy as np
@@ -30,8 +29,8 @@ def summaries(count, seed):
 TRAIN, TEST = summaries(60, 0), summaries(20, 1)
 
 
-def notes(backbone, **changes):
-    return SimilarityModel(backbone=backbone, recipe="notes", retrieval=False, settings=changes, verbose=False)
+def notes(backbone, recipe="notes", **changes):
+    return SimilarityModel(backbone=backbone, recipe=recipe, retrieval=False, settings=changes, verbose=False)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,8 @@ def test_it_learns_what_the_default_cannot_see(toy):
         return pairs.assign(sentence2=pairs["sentence1"] + "!", label=np.log(pairs["sentence1"].str.count(",") + 2))
 
     train, test = graded_by_length(TRAIN), graded_by_length(TEST)
-    ours, plain = (notes(toy, network=kind).fit(train).score(test) for kind in ("coverage", "twin"))
+    alike = {"epochs": 0, "max_length": 512}
+    ours, plain = (notes(toy, recipe, **alike).fit(train).score(test) for recipe in ("notes", "default"))
     assert ours > 0.95 and plain < 0.8
 
 
@@ -67,7 +67,6 @@ def test_a_tuned_model_opens_without_its_backbone(toy, tmp_path):
     again = load_model(tmp_path / "model")
     assert len(tuned.about_["history"]) == 2 and again.recipe == "notes" and again.about_["glossary"]
     assert np.array_equal(again.predict(TEST), tuned.predict(TEST))
-    assert json.loads((tmp_path / "model/model.json").read_text())["version"] > 1  # which the first release cannot read
 
 
 def test_a_long_text_is_read_to_4096_tokens_and_then_gets_no_score(model):
@@ -79,7 +78,7 @@ def test_a_long_text_is_read_to_4096_tokens_and_then_gets_no_score(model):
 
 def test_the_explanation_shows_which_text_is_covered(model):
     pair = "cough, fever, rash, nausea, pain", "cough"
-    measures = find(model, *pair).terms.measures
+    measures = find(model.result_, *pair).terms.measures
     first, second = measures["first text covered"], measures["second text covered"]
     assert (
         first < 0.95 and second == pytest.approx(1) and (first + second) / 2 == pytest.approx(measures["meaning match"])

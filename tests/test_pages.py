@@ -30,7 +30,7 @@ KINDS = ["default", "untrained", "cross", "classes", "scores"]
 @pytest.fixture(scope="module")
 def models(toys):
     similarity = partial(SimilarityModel, retrieval=False, paraphrases=True, verbose=False)
-    prompt = partial(PromptModel, settings=QUICK, verbose=False)
+    prompt = partial(PromptModel, recipe="tuned", settings=QUICK, verbose=False)
     untrained = similarity(backbone=toys["distilbert"], settings=QUICK)
     with pytest.warns(UserWarning, match="untrained"):
         untrained.predict([PAIR])

@@ -4,7 +4,6 @@ The two sides share a new head's first weights, the order of the batches and the
 """
 
 import copy
-import json
 import math
 
 import numpy as np
@@ -15,10 +14,9 @@ from sampling import cases
 from torch import nn
 from torch.nn import functional as F
 
-from eara_nb import InputError, PromptModel, SimilarityModel, load_dataset, load_model, tag
+from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model, tag
 from eara_nb.eara._matrix import PAPER_TYPES
-from eara_nb.engine._jobs import Job
-from eara_nb.models import _recipes
+from eara_nb.engine import _jobs
 
 RATE, EPOCHS, BATCH = 1e-3, 2, 5
 SETTINGS = {"folds": 1, "epochs": EPOCHS, "learning_rate": RATE, "batch_size": BATCH, "dropout": 0, "symmetric": False}
@@ -108,14 +106,14 @@ def textbook_eara(toy, head, texts, labels, corpus, alignment, reading="shared")
     ],
 )
 def test_eara_trains_as_its_equations_say(toy, monkeypatch, alignment, retrieval, head, reading):
-    (texts, labels), heads, train = short_pairs("sample"), [], _recipes.train
+    (texts, labels), heads, train = short_pairs("sample"), [], _jobs.train
 
     def keep_head(scorer, *rest):
         steps = [nn.Tanh(), scorer.score, nn.ReLU()] if head == "authors" else [nn.ReLU(), scorer.score]
         heads.append(copy.deepcopy(nn.Sequential(scorer.dense, *steps)))
         return train(scorer, *rest)
 
-    monkeypatch.setattr(_recipes, "train", keep_head)
+    monkeypatch.setattr(_jobs, "train", keep_head)
     texts, new, labels = texts[:13], texts[13:], labels[:13]
     corpus = sorted({text for text, _ in new} - {text for pair in texts for text in pair})[:8]
     ours = SimilarityModel(corpus, backbone=toy, alignment=alignment, retrieval=retrieval, **PLAIN)
@@ -137,24 +135,10 @@ def test_keeping_the_frozen_layers_changes_nothing(toy, monkeypatch, kind, epoch
         model.set_params(corpus=[text for text, _ in texts[20:]])
     kept = model.fit(texts[:13], labels[:13]).predict(texts)
     assert model.networks_[0].frozen
-    monkeypatch.setattr(Job, "frozen", None)
+    for module in ("_cross_encoders", "_tuned"):
+        monkeypatch.setattr(f"eara_nb.models.{module}.frozen_layers", lambda job: None)
     np.testing.assert_allclose(model.fit(texts[:13], labels[:13]).predict(texts), kept, atol=1e-3)
-
-
-def test_checkpoints_that_were_begun_with_one_encoder_go_on_with_one(toy, tmp_path):
-    texts, labels = short_pairs("sample")
-    model = SimilarityModel([text for text, _ in texts[20:]], **PLAIN | {"backbone": toy})
-
-    def fit(folder, **more):
-        return model.set_params(settings=SETTINGS | more).fit(texts[:8], labels[:8], checkpoints=tmp_path / folder)
-
-    begun = fit("old", retrieved_score="shared").predict(texts)
-    assert "retrieved_score" not in model.about_["settings"]  # as release 0.1.0 stated them
-    with pytest.warns(UserWarning, match="one encoder"):
-        np.testing.assert_allclose(fit("old").predict(texts), begun, atol=1e-5)
-    with pytest.raises(InputError, match="differs in its settings"):
-        fit("old", retrieved_score="second")
-    assert fit("new").settings_.retrieved_score == "second" and not np.allclose(model.predict(texts), begun)
+    assert not model.networks_[0].frozen
 
 
 def test_a_reading_is_saved_without_its_second_encoder(toy, tmp_path):
@@ -165,7 +149,6 @@ def test_a_reading_is_saved_without_its_second_encoder(toy, tmp_path):
     )
     model.fit(texts[:13], labels[:13] - 3).save(tmp_path / "model")  # a score with a floor must learn labels below zero
     loaded = load_model(tmp_path / "model")
-    assert json.loads((tmp_path / "model/model.json").read_text())["version"] == 2
     assert loaded.about_["settings"].items() >= reading.items() and loaded.predict(texts).min() < 0
     np.testing.assert_allclose(loaded.predict(texts), model.predict(texts), atol=1e-5)
     assert "both orders" not in (card := (tmp_path / "model/README.md").read_text()) and "cTAKES" in card

@@ -7,7 +7,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict, cross_val_score
 
-from eara_nb import Glossary, InputError, PromptModel, SimilarityModel, Tagger, load_dataset
+from eara_nb import Glossary, InputError, PromptModel, SimilarityModel, Tagger, cross_validate, load_dataset
 
 SCORES, CLASSES = load_dataset("sample").head(18), load_dataset("sample-nli").head(18)
 QUICK = {"epochs": 1, "max_length": 512, "learning_rate": 1e-3}
@@ -23,7 +23,7 @@ def case(request, toy):
         "paraphrases": Glossary({"daily": "each day"}, defaults=False),
     }
     if request.param == "prompt":
-        return PromptModel(**shared), CLASSES, accuracy_score
+        return PromptModel(recipe="tuned", **shared), CLASSES, accuracy_score
     return SimilarityModel(NOTES, tagger=Tagger(terms={"pain": "symptom"}, defaults=False), **shared), SCORES, r2_score
 
 
@@ -46,7 +46,7 @@ def test_grid_search_refits_its_best_settings(case):
 
 
 def test_scorers_that_need_probabilities(toy):
-    model = PromptModel(backbone=toy, settings=QUICK | {"epochs": 0}, paraphrases=False, verbose=False)
+    model = PromptModel(backbone=toy, recipe="tuned", settings=QUICK | {"epochs": 0}, paraphrases=False, verbose=False)
     losses = cross_val_score(model, CLASSES, CLASSES["label"], cv=2, scoring="neg_log_loss", error_score="raise")
     assert ((losses < -0.5) & (losses > -3)).all()
 
@@ -65,6 +65,23 @@ def test_only_the_default_model_scores_untrained(toy, tmp_path):
     with pytest.raises(InputError, match="too few"):
         failed = SimilarityModel(["One sentence."], backbone=toy, settings=QUICK, verbose=False)
         failed.fit(SCORES)
-    for untrained in (failed, SimilarityModel(recipe="paper"), PromptModel(recipe="paper"), PromptModel(backbone=toy)):
+    prompts = PromptModel(recipe="paper"), PromptModel(recipe="tuned"), PromptModel(backbone=toy)
+    for untrained in (failed, SimilarityModel(recipe="paper"), *prompts):
         with pytest.raises(NotFittedError):
             untrained.predict(pairs)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_subclass_is_run_through_its_own_methods(toy):
+    class Doubtful(PromptModel):
+        def fit(self, X, y=None, *, validation=None, exclude=None, checkpoints=None):
+            return super().fit(X, y, validation=validation, exclude=exclude, checkpoints=checkpoints)
+
+        def predict_proba(self, X):
+            return super().predict_proba(X) * (self.classes_ == "neutral")
+
+    pairs = load_dataset("sample-nli").head(24).drop(columns="group")
+    model = Doubtful(backbone=toy, recipe="tuned", settings=QUICK | {"epochs": 0}, verbose=False).fit(pairs)
+    neutral = pytest.approx((pairs["label"] == "neutral").mean())
+    assert set(model.predict(pairs)) == {"neutral"} and model.evaluate(pairs)["accuracy"] == neutral
+    assert cross_validate(model, pairs, folds=2).record["metrics"]["accuracy"] == neutral
