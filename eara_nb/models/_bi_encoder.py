@@ -354,6 +354,7 @@ class BiEncoderAbout(About):
 
 
 def fit(job: Job[BiEncoderSettings]) -> "FittedBiEncoder":
+    job.plan.labels.gold(job.held)  # refuses validation labels that are not numbers
     check_coded_classes(job.pairs, job.settings.scale, chosen=True)
     check_job(job, network := _pretrained(job))
     retrieved, index = retrieve(job)

@@ -335,6 +335,10 @@ class PromptModel(PairModel):
         self.alignment, self.tagger, self.settings = alignment, tagger, settings
         self.seed, self.device, self.fast, self.verbose = seed, device, fast, verbose
 
+    def predict(self, X: Any) -> NDArray[Any]:
+        "The class or the score that `predict_proba` implies. A `truncated` or `unreadable` pair gets None, or NaN."
+        return result_of(self).labels.answers(self.predict_proba(X))
+
     def predict_proba(self, X: Any) -> Floats:
         "Each label word's probability: a column for each of `classes_`, or for the low and high end of the scale."
         return np.asarray(result_of(self).predict(as_pairs(X, labelled=False)).probabilities)
