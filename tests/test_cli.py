@@ -5,9 +5,12 @@ import gzip
 import io
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +21,7 @@ from scipy import stats
 from eara_nb import load_dataset, load_model, read_pairs
 from eara_nb.data import _pairs
 from eara_nb.study._cross_validation import CrossValidation
-from eara_nb.tools._cli import main
+from eara_nb.tools._cli import app, main
 
 EARA = str(Path(sys.executable).with_name("eara"))
 QUICK = ["--set", "epochs=1", "--set", "max_length=512", "--quiet"]
@@ -40,7 +43,7 @@ def home(tmp_path_factory, toy):
     (home / "glossary.csv").write_text("term,paraphrase\ndaily,each day\n")
     for name, flags in (
         ("scores", ["--corpus", home / "notes.txt"]),
-        ("classes", ["--glossary", home / "glossary.csv"]),
+        ("classes", ["--recipe", "tuned", "--glossary", home / "glossary.csv"]),
     ):
         args = ["train", home / f"{name}.csv", "--out", home / name, "--backbone", toy, "--cv", *flags, *QUICK]
         assert main(list(map(str, args))) == 0
@@ -52,7 +55,7 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-X", "importtime", EARA, "--help"], capture_output=True, text=True, check=True
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "paraphrase" in done.stdout and "argparse" in imported
+    assert "paraphrase" in done.stdout and "cyclopts" in imported
     assert not {"torch", "numpy", "pandas", "sklearn", "faiss"} & imported
 
 
@@ -70,6 +73,101 @@ def test_scoring_with_a_saved_model_imports_neither_transformers_nor_the_compile
     code = f"import sys; from eara_nb.tools._cli import main; print(main({line}), {heavy})"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "0 set()"
+
+
+def parsed(line):
+    "The values that a line gives to its command, with each group of flags laid flat."
+    values = dict(app.parse_args(shlex.split(line))[1].arguments)
+    for group in list(values.values()):
+        values |= getattr(group, "__dict__", {})
+    return values
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("predict m - --interval", {"data": "-", "interval": True}),
+        ("predict m d --interval --fast", {"interval": True, "fast": True}),
+        ("predict --interval 0.5 m --out=a.csv d", {"interval": 0.5, "model": "m", "data": "d", "out": "a.csv"}),
+        ("match m a b --threshold -0.5", {"file2": "b", "threshold": -0.5}),
+        ("match m a --labelled x y --to-label 5 --labelled z", {"labelled": ["x", "y", "z"], "to_label": 5}),
+        ("match m a --labelled [1] --column none --sheet 2", {"labelled": ["[1]"], "column": "none", "sheet": "2"}),
+        ("train a b --out m c", {"data": "a", "more": ("b", "c"), "out": "m"}),
+        ("train a --out m --alignment --no-paraphrases", {"alignment": True, "paraphrases": False}),
+        ("train a --out m --no-alignment --no-companion", {"alignment": False, "companion": False}),
+        ("train a --out m --companion bert --out n", {"companion": "bert", "out": "n"}),
+        (
+            "train a --out m --set a=[1] --set b=2 --label-word=-1=no",
+            {"set": ["a=[1]", "b=2"], "label_word": ["-1=no"]},
+        ),
+        ("train a --out m --template '- {mask}' --columns A,B,3", {"template": "- {mask}", "columns": ["A", "B", "3"]}),
+        ("changes n --group '' --month-first --template 0", {"group": "", "day_first": False, "template": 0}),
+        ("explain m '- No fever.' '-he is well'", {"sentence1": "- No fever.", "sentence2": "-he is well"}),
+        ("tag '--- Na=140' --json", {"text": "--- Na=140", "as_json": True}),
+        ("reproduce a b --backbone x --backbone y", {"names": ("a", "b"), "backbone": ("x", "y")}),
+    ],
+)
+def test_the_forms_of_a_flag(line, expected):
+    values = parsed(line)
+    assert {name: values[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("Secret", "no such command"),
+        ("check", "DATA"),
+        ("train a", "--out"),
+        ("tag Secret pain", "in quotes"),
+        ("tag pain Secret", "in quotes"),
+        ("tag --jsno", "misspelt flag"),
+        ("check a '- Secret pain'", "begins with a dash"),
+        ("check a --jsno=Secret", "begins with a dash"),
+        ("predict m a --over", "Unknown option: --over"),
+        ("predict m a --no-fast", "Unknown option: --no-fast"),
+        ("predict m a --out '- Secret pain'", "--out requires"),
+        ("train a --out m --method Secret", "eara, prompt"),
+        ("train a --out m --set Secret", "NAME=VALUE"),
+        ("match m a --top 1.5", "whole number"),
+        ("match m a --top 0", ">= 1"),
+        ("match m a --labelled", "--labelled requires"),
+        ("match m a --clusters --to-label 3", "--clusters, --to-label"),
+        ("changes n --day-first --month-first", "--month-first"),
+        ("reproduce all --workers 2 --scheduler s", "--workers, --scheduler"),
+        ("reproduce all --only seed=Secret", "seed=N"),
+    ],
+)
+def test_a_mistake_in_the_flags_is_one_line_that_quotes_no_value(capsys, line, cause):
+    status, out, err = eara(capsys, *shlex.split(line))
+    assert (status, out) == (2, "") and cause in err and err.count("\n") == 1 and "Secret" not in err
+
+
+@pytest.mark.parametrize("line", ["train a --out m", "predict m a", "match m a", "changes n", "index a --out i"])
+def test_no_flag_echoes_a_sentence(capsys, line):
+    flags = set(re.findall(r"--[a-z][a-z-]+", eara(capsys, line.split()[0], "--help")[1]))
+    assert "--sheet" in flags
+    for flag in flags:  # the last flag is unknown, so that nothing is run
+        status, _, err = eara(capsys, *line.split(), f"{flag}=Secret pain", "--unknown")
+        assert status == 2 and "Secret" not in err, flag
+
+
+def test_no_command_is_a_mistake_and_the_version_is_not(capsys):
+    status, out, err = eara(capsys)
+    assert (status, out) == (2, "") and "paraphrase" in err
+    assert eara(capsys, "--version") == (0, f"eara_nb {version('eara_nb')}\n", "")
+
+
+def test_a_closed_pipe_and_ctrl_c_end_quietly(capsys, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        done = subprocess.run([EARA, "check", "sample"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
+    monkeypatch.setattr("eara_nb.read_pairs", interrupt)
+    assert eara(capsys, "check", "a.csv") == (130, "", "eara: stopped.\n")
 
 
 def test_check(capsys, tmp_path):
@@ -222,7 +320,7 @@ def test_cut_rows_of_many_chunks_get_one_warning(capsys, home, tmp_path, monkeyp
 
 def test_saved_index_trains_the_same_model_without_embedding_again(capsys, home, toy, tmp_path, monkeypatch):
     assert eara(capsys, "index", home / "notes.txt", "--out", tmp_path / "index", "--backbone", toy)[0] == 0
-    monkeypatch.delattr("eara_nb.models._estimators.build_index")
+    monkeypatch.delattr("eara_nb.engine._neighbours.build_index")
     flags = ["--out", tmp_path / "model", "--backbone", toy, "--corpus", tmp_path / "index", *QUICK]
     assert eara(capsys, "train", home / "scores.csv", *flags)[0] == 0
     pairs = read_pairs(home / "scores.csv")
@@ -248,6 +346,7 @@ def table(*labels, header="sentence1,sentence2,label"):
 
 
 SCORES, CLASSES = table(*range(10)), table(*["entailment", "neutral"] * 5)
+TUNED = ["--recipe", "tuned"]
 MISTAKES = [
     (table(*range(10), header="sentence1,other,label"), [], "sentence2"),
     (table(*range(10), header="sentence1,sentence2,ward"), [], "no labels"),
@@ -260,6 +359,8 @@ MISTAKES = [
     (SCORES, ["--backbone", "./no/such/model"], "Unknown backbone"),
     (SCORES, ["--out", "."], "already in use"),
     (SCORES, ["--set", "epoch=1"], "no setting"),
+    (SCORES, ["--recipe", "fifth"], "no recipe 'fifth'. Choose from: default"),
+    (CLASSES, ["--set", "epochs=1"], 'use recipe="tuned"'),
     (SCORES, ["--set", "align_layer=9"], "layers 1 to 2"),
     (SCORES, ["--set", "scale=[0,5]"], "line 8: the label is outside"),
     (SCORES, ["--cv", "--group", "patient"], "patient"),
@@ -267,10 +368,10 @@ MISTAKES = [
     (SCORES, ["--device", "cuda:99"], "no device"),
     (SCORES, ["--template", "{mask}"], "does not apply"),
     (CLASSES, ["--corpus", "sample"], "does not apply"),
-    (CLASSES + "\nSecret.,No.,nuetral", [], "line 12: unknown label"),
-    (CLASSES, [f"--label-word={pair}" for pair in ("entailment=yes", "neutral=maybe", "other=no")], "no example"),
-    (CLASSES, ["--label-word", "entailment=yes", "--label-word", "neutral=perhaps"], "splits into"),
-    (CLASSES, ["--template", "{sentence1} {sentence2}"], "exactly one {mask}"),
+    (CLASSES + "\nSecret.,No.,nuetral", TUNED, "line 12: unknown label"),
+    (CLASSES, [*TUNED, *(f"--label-word={w}" for w in ("entailment=yes", "neutral=maybe", "other=no"))], "no example"),
+    (CLASSES, [*TUNED, "--label-word", "entailment=yes", "--label-word", "neutral=perhaps"], "splits into"),
+    (CLASSES, [*TUNED, "--template", "{sentence1} {sentence2}"], "exactly one {mask}"),
 ]
 
 

@@ -14,7 +14,7 @@ from mishaps import needs_fork, start
 
 from eara_nb import InputError, load_dataset
 from eara_nb.data._files import hash_files
-from eara_nb.retrieval import _cluster, _index
+from eara_nb.engine import _cluster, _index
 from eara_nb.study._runner import Run
 from eara_nb.tools import _reproduce
 from eara_nb.tools._cli import main

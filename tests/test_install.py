@@ -14,7 +14,7 @@ import torch
 from stand_ins import private_hub
 
 from eara_nb import PromptModel, SimilarityModel, load_dataset, load_model
-from eara_nb.encoder import _training as _resuming
+from eara_nb.engine import _training
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
@@ -109,7 +109,7 @@ def test_the_papers_chapters_run_on_the_installed_package_alone(home, tmp_path):
     [
         ("mpnet", SimilarityModel(settings={"epochs": 1})),
         ("bert", SimilarityModel(recipe="paper", retrieval=False, settings={"epochs": 1, "folds": 2})),
-        ("roberta", PromptModel(settings={"epochs": 1})),
+        ("roberta", PromptModel(recipe="tuned", settings={"epochs": 1})),
     ],
     ids=["default", "paper", "prompt"],
 )
@@ -126,7 +126,7 @@ def test_a_model_resumes_saves_loads_and_scores_fast(family, model, toys, tmp_pa
     pairs, steps, real_step = load_dataset("sample").head(20), [], torch.optim.AdamW.step
     expected = model.set_params(backbone=toys[family], verbose=False).fit(pairs).predict(pairs)
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
-    monkeypatch.setattr(_resuming, "EVERY", 0)
+    monkeypatch.setattr(_training, "EVERY", 0)
     with pytest.raises(KeyboardInterrupt):
         model.fit(pairs, checkpoints=tmp_path / "work")
     assert any(tmp_path.glob("work/*.safetensors"))

@@ -8,7 +8,6 @@ import struct
 import subprocess
 import sys
 import time
-from argparse import Namespace
 from concurrent.futures import BrokenExecutor
 from functools import partial
 from pathlib import Path
@@ -227,15 +226,15 @@ def test_a_live_run_outlasts_a_rival_and_under_nohup_a_hangup():
 def test_a_command_tidies_up_before_sigterm_ends_it():
     job = f"""
 import signal
-from eara_nb.models import _record
+from eara_nb.meaning import _track_changes
 from eara_nb.tools._cli import main
-_record.open_records = lambda *args: signal.raise_signal(signal.SIGTERM)
+_track_changes.open_records = lambda *args: signal.raise_signal(signal.SIGTERM)
 main({CHANGES.split()})"""
     assert subprocess.run([sys.executable, "-c", job]).returncode == -signal.SIGTERM and names() == ["notes.csv"]
 
 
 def test_a_stopped_study_takes_its_workers_with_it():
-    with pytest.raises(KeyboardInterrupt), _executor(Namespace(scheduler=None, workers=2)) as pool:
+    with pytest.raises(KeyboardInterrupt), _executor(scheduler=None, workers=2) as pool:
         run = pool.submit(time.sleep, 30)
         raise KeyboardInterrupt
     assert isinstance(run.exception(), BrokenExecutor)
