@@ -122,7 +122,7 @@ def test_the_forms_of_a_flag(line, expected):
         ("tag pain Secret", "in quotes"),
         ("tag --jsno", "misspelt flag"),
         ("check a '- Secret pain'", "begins with a dash"),
-        ("check a --jsno=Secret", "begins with a dash"),
+        ("check a --jsno=Secret", "Did you mean --json?"),
         ("predict m a --over", "Unknown option: --over"),
         ("predict m a --no-fast", "Unknown option: --no-fast"),
         ("predict m a --out '- Secret pain'", "--out requires"),
@@ -390,4 +390,4 @@ def test_demo(capsys, tmp_path):
     rows = [line for line in out.splitlines() if line.startswith(("model  ", "no training"))]
     eara_r, cosine_r, _, prompt_accuracy, zero_shot, majority = (float(row.split("[")[0].split()[-1]) for row in rows)
     assert status == 0 and eara_r > cosine_r and min(prompt_accuracy, zero_shot) > majority
-    assert "check-up" in out and load_model(tmp_path / "model").about_["retriever"]
+    assert "check-up" in out and load_model(tmp_path / "model").about_["corpus"]

@@ -66,8 +66,10 @@ for _place, _command in enumerate(_COMMANDS):
 def _flag_mistake(error: CycloptsError) -> str:
     "What is wrong with the flags, in words that quote no value."
     match error:
-        case cyclopts.MissingArgumentError() | cyclopts.RepeatArgumentError():
+        case cyclopts.MissingArgumentError():
             return str(error)
+        case cyclopts.RepeatArgumentError(token=token):
+            return f"{token.keyword} repeats or contradicts an earlier flag."
         case cyclopts.UnknownOptionError(token=token) if looks_like_flag(token.keyword or token.value):
             return str(error)
         case cyclopts.UnknownOptionError():
