@@ -46,7 +46,7 @@ test-lowest: $(LOWEST)/installed
 sync: .venv/dev-installed
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -R nbs settings.ini "$$copy" \
 	&& (cd "$$copy" && "$(BIN)/nbdev_export" && "$(BIN)/nbdev_clean") \
-	&& diff -r -q -x __pycache__ -x py.typed eara_nb "$$copy/eara_nb" && diff -r -q nbs "$$copy/nbs" \
+	&& diff -r -q -x __pycache__ -x py.typed -x __init__.pyi eara_nb "$$copy/eara_nb" && diff -r -q nbs "$$copy/nbs" \
 	|| { echo "The package and the notebooks are out of step: run 'make export', and delete any orphaned module."; exit 1; }
 
 lint: .venv/dev-installed

@@ -20,12 +20,13 @@ from urllib.parse import unquote, urlsplit
 
 import pandas as pd
 import pytest
+from cyclopts import CycloptsError
 from markdown_it import MarkdownIt
 from stand_ins import standing_in
 
 from eara_nb import PromptModel, SimilarityModel, load_dataset
 from eara_nb.data._files import bundled
-from eara_nb.tools._cli import build_parser, main
+from eara_nb.tools._cli import app, main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -149,9 +150,9 @@ def run_python(example, page, namespace, toys):
 
 def run_shell(example, toys):
     for arguments, target in commands_of(example.text):
-        parsed = build_parser().parse_args(arguments)
+        _, parsed, _ = app.parse_args(arguments)
         if not SKIPPED.search(example.text):
-            furnish(arguments, [getattr(parsed, "out", None)], toys)
+            furnish(arguments, [parsed.kwargs.get("out")], toys)
             with redirect_stdout(io.StringIO()) as output:
                 assert main(arguments) == 0, "the command failed: see its standard error"
             if target:
@@ -163,7 +164,7 @@ def run_page(page, toys):
     for example in examples_of(page):
         try:
             run_python(example, page, namespace, toys) if example.is_python else run_shell(example, toys)
-        except BaseException as error:  # argparse and pytest.fail raise no Exception
+        except BaseException as error:  # pytest.fail raises no Exception
             error.add_note(f"{page.name}, line {example.line}:\n{example.text}")
             raise
 
@@ -195,7 +196,7 @@ def test_examples_run(page, toys, tmp_path, monkeypatch):
 def test_the_slow_pages_commands_parse(page):
     for line in (example.text for example in examples_of(page) if not example.is_python):
         for arguments, _ in commands_of(line):
-            build_parser().parse_args(arguments)
+            app.parse_args(arguments)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +204,7 @@ def test_the_slow_pages_commands_parse(page):
     [
         ("sh", "eara check \\\n  absent.csv", AssertionError),
         ("sh", "eara tag fever | cat && eara check absent.csv", AssertionError),
-        ("sh", "srun eara check a.csv --jsno  # skipped in tests: a cluster", SystemExit),
+        ("sh", "srun eara check a.csv --jsno  # skipped in tests: a cluster", CycloptsError),
         ("python", "SimilarityModel()", NameError),
         ("python", "# skipped in tests: hours\nfrom eara_nb import absent", ImportError),
     ],
@@ -219,10 +220,9 @@ def test_a_wrong_example_is_caught(language, text, error, tmp_path, monkeypatch)
 def test_commands_in_prose_name_real_flags(page, capsys):
     for code in inlines_of(page, "code_inline"):
         if command := re.match(r"eara ([a-z]+)", code.content):
-            with pytest.raises(SystemExit, match=r"^0$"):
-                build_parser().parse_args([command[1], "--help"])
+            assert command[1] in app and main([command[1], "--help"]) == 0, code.content
             known = re.findall(r"--[\w-]+", capsys.readouterr().out)
-            assert set(re.findall(r"--[\w-]+", code.content)) <= set(known), code.content
+            assert set(re.findall(r"--[\w-]+", code.content)) <= {*known, "--help"}, code.content
 
 
 def anchors_of(file):
