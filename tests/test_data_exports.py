@@ -359,7 +359,7 @@ def test_the_original_stsb_layout(saved, rows):
         assert read_pairs(file, columns)[NAMES].values.tolist() == [[text, "A dog.", 4.25] for text, _ in rows]
 
 
-def test_words_in_capitals_are_no_abbreviations_except_to_older_models():
+def test_words_in_capitals_are_no_abbreviations_even_to_a_stored_tagger_or_glossary():
     text = "AFEBRILE, SHE BEGAN TO SOB OVER HER HEARING AIDS. HAS AIDS AND SOB."
     explained = add_paraphrases(text)
     assert "TO SOB OVER" in explained and "AND SOB (shortness" in explained and add_paraphrases(explained) == explained
@@ -367,9 +367,9 @@ def test_words_in_capitals_are_no_abbreviations_except_to_older_models():
         "HAS AIDS",
         "AND SOB",
     ]
-    for kind, new, more in [(Tagger, default_tagger(), 2), (Glossary, default_glossary(), 1)]:
+    for kind, new in [(Tagger, default_tagger()), (Glossary, default_glossary())]:
         old = kind.from_state(new.state() | {"version": 1})
-        assert len(old(text)) == len(new(text)) + more and old.state()["version"] == 1
+        assert old(text) == new(text) and old.state() == new.state()
 
 
 @quick

@@ -12,10 +12,10 @@ from functools import cache, partial
 from inspect import getfile
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from ..data._datasets import fetch
-from ..data._errors import InputError, PathLike, check_switches
+from ..data._errors import InputError, PathLike, Switch, checked
 from ..data._files import bundled, cache_dir, file_hash, read_record, value_hash, write_record
 from ..prompts._paraphrases import insert_paraphrases, paper_filters
 from ._lexicon import hpo_path, read_obo
@@ -101,7 +101,7 @@ def _sources(
         yield _Source("wiktionary", file_hash(wiktionary), entries)
 
 # %% ../../nbs/reference/words/12_glossary.ipynb #d797724b
-_STATE_VERSION = 2  # version 1 took every word in capitals for an abbreviation
+_STATE_VERSION = 2  # of the layout: a state holds only terms, and is always read by today's rules
 
 
 def _saved_meanings(terms: Mapping[str, Mapping[str, list[str]]]) -> Iterator[tuple[str, Meaning]]:
@@ -122,16 +122,16 @@ class Glossary:
     `"wordfreq"` and otherwise 50. The paper's glossary is `Glossary(wiktionary=dump, defaults=False)`.
     """
 
+    @checked  # the entries of `table` are checked as they are read, which gives a better message
     def __init__(
         self,
-        table: PathLike | Mapping[str, str] | None = None,
-        wiktionary: PathLike | None = None,
-        abbreviations: bool = False,
-        defaults: bool = True,
-        rates: RatesSource = "wordfreq",
-        threshold: float | None = None,
+        table: Annotated[PathLike | Mapping[Any, Any] | None, "a file or a dict of term to paraphrase"] = None,
+        wiktionary: Annotated[PathLike | None, "a path"] = None,
+        abbreviations: Switch = False,
+        defaults: Switch = True,
+        rates: Annotated[RatesSource, "wordfreq, trials or a corpus"] = "wordfreq",
+        threshold: Annotated[float | None, "a rate per million"] = None,
     ) -> None:
-        check_switches(abbreviations=abbreviations, defaults=defaults)
         if table is None and wiktionary is None and not abbreviations and not defaults:
             raise InputError("With defaults=False, a glossary needs a table, a Wiktionary dump or abbreviations=True.")
         reference = word_rates(rates, threshold)
@@ -155,8 +155,7 @@ class Glossary:
         terms: dict[str, dict[str, list[str]]] = {}
         for key, (paraphrase, source) in self._finder.meanings.items():
             terms.setdefault(source, {}).setdefault(paraphrase, []).append(key)
-        version = _STATE_VERSION if self._finder.wary else 1
-        return {"version": version, "resources": self.resources, "threshold": self._threshold, "terms": terms}
+        return {"version": _STATE_VERSION, "resources": self.resources, "threshold": self._threshold, "terms": terms}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
@@ -166,7 +165,7 @@ class Glossary:
             if state["version"] > _STATE_VERSION:
                 raise InputError("The saved glossary is from a later release. Upgrade eara_nb.")
             glossary._resources, glossary._threshold = dict(state["resources"].items()), state["threshold"]
-            glossary._finder = TermFinder(dict(_saved_meanings(state["terms"])), wary=state["version"] > 1)
+            glossary._finder = TermFinder(dict(_saved_meanings(state["terms"])))
         except (KeyError, TypeError, AttributeError):
             raise InputError("The saved glossary is damaged. Restore it from a copy.") from None
         return glossary

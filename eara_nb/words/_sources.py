@@ -143,8 +143,6 @@ def read_glossary(table: PathLike | Mapping[str, str]) -> dict[str, str]:
     "Read a user's glossary: a mapping, or a file with a column of terms and a column of paraphrases."
     if isinstance(table, Mapping):
         return _checked_entries((f"Glossary entry {number}", *entry) for number, entry in enumerate(table.items(), 1))
-    if not isinstance(table, str | os.PathLike):
-        raise InputError(f"A glossary's table is a file or a dict of term to paraphrase, not {type(table).__name__}.")
     frame = read_table(table, header=False)
     rows = [(line, cells) for line, *cells in frame.itertuples(name=None)]
     columns = _named_columns(frame.columns, table)  # the keys of JSON Lines

@@ -10,12 +10,11 @@ import hashlib
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import cache, lru_cache
-from types import NoneType
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from ..data._errors import InputError, PathLike, check_argument, check_switches
+from ..data._errors import InputError, PathLike, Switch, checked
 from ..data._files import value_hash
 from ..data._hub_names import check_hub_name
 from ..eara._matrix import TYPES
@@ -268,24 +267,6 @@ class _ModelTagger:
                 spans.append(Span(starts[first], ends[last], self.types[entity["entity_group"]]))
         return longest_first(spans)
 
-# %% ../../nbs/reference/words/03_tagger.ipynb #e74af8dc
-_PATH = (str, os.PathLike)
-_KINDS: dict[str, tuple[tuple[type, ...], str]] = {
-    "obo": ((*_PATH, Iterable), "a path, a list of paths, or a mapping from path to type"),
-    "terms": ((*_PATH, Mapping, NoneType), "a path, or a mapping from term to type"),
-    "umls": ((*_PATH, NoneType), "a folder"),
-    "model": ((*_PATH, NoneType), "a folder, or a name on the model hub"),
-    "spans": ((*_PATH, Mapping, NoneType), "a path, or a mapping from text to spans"),
-    "labels": ((Mapping, NoneType), "a mapping from label to type"),
-    "types": ((list, tuple, set, frozenset), "a list of names"),
-}
-
-
-def _check_kinds(**arguments: object) -> None:
-    for name, value in arguments.items():
-        kinds, wanted = _KINDS[name]
-        check_argument(name, value, isinstance(value, kinds), wanted)
-
 # %% ../../nbs/reference/words/03_tagger.ipynb #2f1b80ae
 def _all_types(own: Iterable[str]) -> tuple[str, ...]:
     "The built-in types, and then a user's."
@@ -300,7 +281,7 @@ def _all_types(own: Iterable[str]) -> tuple[str, ...]:
     return types
 
 # %% ../../nbs/reference/words/03_tagger.ipynb #dd01a12a
-_STATE_VERSION = 2  # raise it when folding or a pattern changes: a state holds names, and the rules are code
+_STATE_VERSION = 2  # of the layout: a state holds only names, and is always read by today's rules
 _DAMAGED = "The stored tagger is damaged. Restore it from a copy."
 
 
@@ -321,7 +302,7 @@ def _compile(
     "Entries and resources. Asked-for sources add names, and leave the types of the default ones alone."
     sources = default_sources() if defaults else []
     for path in [obo] if isinstance(obo, str | os.PathLike) else obo:
-        if not isinstance(path, _PATH):
+        if not isinstance(path, str | os.PathLike):
             raise InputError(f"Tagger's obo must hold paths, not {type(path).__name__}.")
         if (kind := obo[path] if isinstance(obo, Mapping) else None) is not None:
             check_type(kind, types, str(path))
@@ -340,23 +321,22 @@ class Tagger:
     sources may then use. `umls` is a folder with `MRCONSO.RRF` and `MRSTY.RRF`. `resources` gives each source's hash.
     """
 
+    @checked  # the entries of `terms` and `types` are checked as they are read, which gives a better message
     def __init__(
         self,
-        mesh: bool = False,
-        obo: _Ontologies = (),
-        terms: PathLike | Mapping[str, str] | None = None,
-        model: PathLike | None = None,
-        spans: ReadySpans | None = None,
-        defaults: bool = True,
-        labels: Mapping[str, str] | None = None,
-        types: Sequence[str] = (),
-        umls: PathLike | None = None,
+        mesh: Switch = False,
+        obo: Annotated[_Ontologies, "a path, a list of paths, or a mapping from path to type"] = (),
+        terms: Annotated[PathLike | Mapping[Any, Any] | None, "a path, or a mapping from term to type"] = None,
+        model: Annotated[PathLike | None, "a folder, or a name on the model hub"] = None,
+        spans: Annotated[ReadySpans | None, "a path, or a mapping from text to spans"] = None,
+        defaults: Switch = True,
+        labels: Annotated[Mapping[str, str] | None, "a mapping from label to type"] = None,
+        types: Annotated[list[Any] | tuple[Any, ...] | Set[Any], "a list of names"] = (),
+        umls: Annotated[PathLike | None, "a folder"] = None,
     ) -> None:
-        check_switches(mesh=mesh, defaults=defaults)
-        _check_kinds(obo=obo, terms=terms, model=model, spans=spans, labels=labels, types=types, umls=umls)
         if labels and model is None:
             raise InputError("labels maps a model's labels to types, so it needs model= too.")
-        self._types, self._version = _all_types(types), _STATE_VERSION
+        self._types = _all_types(types)
         own = {} if terms is None else read_terms(terms, self._types)
         self._ready = {} if spans is None else read_spans(spans, self._types)
         if model is not None:
@@ -380,7 +360,7 @@ class Tagger:
             found = _overlay(found, self._terms.find(words))
         if self._model:
             found = _overlay(found, self._model(text))
-        names = [s for s in self._lexicon.find(words) if self._version == 1 or not is_plain_word(text, s.start, s.end)]
+        names = [span for span in self._lexicon.find(words) if not is_plain_word(text, span.start, span.end)]
         if self._patterns:
             names += [*_pattern_spans(text), *_shape_spans(words)]
             names = [*_compound_spans(text, names), *names]  # at equal length, the earlier in this list wins
@@ -397,7 +377,7 @@ class Tagger:
         if self._model or self._ready:
             return None
         names = {"lexicon": pack(self._lexicon.table), "terms": pack(self._terms.table)}
-        state = {"version": self._version, "patterns": self._patterns, "resources": dict(self.resources), **names}
+        state = {"version": _STATE_VERSION, "patterns": self._patterns, "resources": dict(self.resources), **names}
         return state if self._types == TYPES else state | {"types": list(self._types[len(TYPES) :])}
 
     @classmethod
@@ -410,7 +390,7 @@ class Tagger:
                 f"The stored tagger has version {state['version']}, not {_STATE_VERSION}. Upgrade eara_nb."
             )
         tagger = cls.__new__(cls)
-        tagger._types, tagger._version = _all_types(state.get("types", ())), state["version"]
+        tagger._types = _all_types(state.get("types", ()))
         tagger._terms, tagger._lexicon = (
             _stored_lexicon(state.get(part), tagger._types) for part in ("terms", "lexicon")
         )

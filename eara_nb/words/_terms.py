@@ -170,10 +170,10 @@ Meaning = tuple[str, str]  # a paraphrase and its source
 
 
 class TermFinder:
-    "Finds where to explain terms. `meanings` is keyed by `term_key`. With `wary`, a plain word in capitals is no term."
+    "Finds where to explain terms. `meanings` is keyed by `term_key`. A plain word in capitals is no term."
 
-    def __init__(self, meanings: Mapping[str, Meaning], wary: bool = True) -> None:
-        self.meanings, self.wary = meanings, wary
+    def __init__(self, meanings: Mapping[str, Meaning]) -> None:
+        self.meanings = meanings
         phrases = (key.split(" ") for key in meanings if " " in key)
         self._openings = {" ".join(tokens[:n]).lower() for tokens in phrases for n in range(1, len(tokens))}
 
@@ -198,7 +198,7 @@ class TermFinder:
     def __call__(self, text: str) -> list[Insertion]:
         found, known, done = [], set(), 0
         for start, end, (paraphrase, source) in self._matches(text):
-            if start < done or (self.wary and source != "user" and is_plain_word(text, start, end)):
+            if start < done or (source != "user" and is_plain_word(text, start, end)):
                 continue
             if paraphrase and not (_JOINED_BEFORE.match(text, start) or _JOINED_AFTER.match(text, end)):
                 if until := _explained_until(text, start, end, paraphrase, done):
