@@ -17,11 +17,13 @@ from mishaps import SEEDS, finish, kill, needs_fork, start
 
 from eara_nb import InputError, SimilarityModel, build_index, load_dataset, read_corpus
 from eara_nb.data._files import file_hash, hash_files, unfinished, value_hash, working_in
-from eara_nb.engine._backbones import load_backbone
+from eara_nb.eara._retriever import top_k
+from eara_nb.engine import _index
+from eara_nb.engine._backbones import _read, load_backbone
 from eara_nb.engine._embeddings import embed
 from eara_nb.engine._index import MemoryIndex, load_index, neighbours_in, ready_index
-from eara_nb.engine._shards import _Contents, cut, nearest_in_shards, shard_file
-from eara_nb.retrieval import _index
+from eara_nb.engine._shards import INDEX_VERSION, _Contents, cut, nearest_in_shards, shard_file
+from eara_nb.engine._toys import declare
 from eara_nb.study._runner import made_from
 from eara_nb.tools._cli import main
 
@@ -78,6 +80,14 @@ def test_search_by_shards_equals_brute_force(seed, k, cuts):
     vectors, queries = np.split(np.random.default_rng(seed).normal(size=(33, 4)).astype(np.float32), [30])
     shards = [(rows.tolist(), vectors[rows]) for rows in np.split(np.arange(30), sorted(cuts))]
     assert nearest_in_shards(shards, queries, k) == np.argsort(-queries @ vectors.T)[:, :k].tolist()
+
+
+@SEEDED
+@given(st.integers(0, 999), st.integers(1, 400), st.integers(1, 12), st.sampled_from([0, 0.1, 0.99]))
+def test_top_k_equals_a_full_sort_with_ties_and_gaps(seed, size, k, missing):
+    random = np.random.default_rng(seed)
+    scores = np.where(random.random((3, size)) < missing, np.nan, random.integers(40, size=(3, size)))
+    assert np.array_equal(top_k(scores, k), np.argsort(-scores, kind="stable")[:, :k])
 
 
 def test_a_folder_and_memory_give_the_same_neighbours_and_keys(home, toy):
@@ -234,6 +244,25 @@ def test_changes_are_noticed_and_cost_no_work(home, toy, toys, tmp_path, embedde
     assert hash_files(unfinished(out) / "index") == before and main(command(home, toy, out)) == 0
 
 
+def test_no_index_mixes_vectors_from_before_and_after_its_backbone_declared_its_steps(toy, tmp_path, embedded):
+    folder, notes = shutil.copytree(toy, tmp_path / "model"), ["pain " * 90 + "fever", "Cough.", "A rash."]
+    bare, options = load_backbone(folder), {"out": tmp_path / "index", "shard_size": 1, "verbose": False}
+    with pytest.raises(KeyboardInterrupt):
+        build_index(notes, folder, **options)
+    declare(folder, ["mean"])
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')
+    _read.cache_clear()
+    assert load_backbone(folder).limit == 16 and load_backbone(folder).revision == bare.revision
+    with pytest.raises(InputError, match="differs in its pooling"):
+        build_index(notes, folder, **options)
+
+    shutil.rmtree(folder)
+    shutil.copytree(toy, folder)
+    _read.cache_clear()
+    vectors = np.vstack([part for _, part in build_index(notes, folder, **options).shards()])
+    assert embedded[3:] == [["A rash."]] and np.allclose(vectors, embed(bare, notes), atol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def seconds(home, toy):
     return finish(main, command(home, toy, home / "timed"))
@@ -290,3 +319,15 @@ def test_stored_indexes_open_and_answer(name):
     assert np.allclose(stored, embed(load_backbone(index.backbone), sentences), atol=1e-3)
     found = neighbours_in(index, ["His knee hurts.", "He had a high temperature."])
     assert list(found.values()) == [["The left knee is swollen."], ["Fever of 39 °C overnight."]]
+
+
+@pytest.mark.parametrize("name", ["index-1", "index-2"])
+def test_a_copy_of_a_stored_index_is_written_in_the_newest_version(name, tmp_path):
+    (stored := load_index(STORED / name)).save(tmp_path / "copy")
+    assert json.loads((tmp_path / "copy/index.json").read_text())["version"] == INDEX_VERSION
+    copy = load_index(tmp_path / "copy")
+    assert (copy.key, copy.declared, sentences_of(copy.folder)) == (
+        stored.key,
+        stored.declared,
+        sentences_of(stored.folder),
+    )

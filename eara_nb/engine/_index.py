@@ -9,19 +9,21 @@ __all__ = ['Corpus', 'Index', 'MemoryIndex', 'load_index', 'build_index', 'neigh
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import torch
+from pydantic import PositiveInt
 
-from ..data._corpora import CORPORA, Only, read_corpus
-from ..data._errors import InputError, PathLike, check_switches
-from ..data._files import file_hash, read_record, record_shape, unfinished, value_hash
+from ..data._corpora import CORPORA, read_corpus
+from ..data._errors import InputError, PathLike, Switch, checked
+from ..data._files import file_hash, unfinished, value_hash
 from ..data._privacy import IN_MEMORY, Sources
 from ..data._text import is_stdin
 from ..eara._retriever import Vectors, check_enough, find_neighbours
@@ -29,24 +31,20 @@ from ._backbones import PREFIX, Backbone, load_backbone
 from ._cluster import connected
 from ._embeddings import SENTENCE_MODEL, Pooling, embed
 from eara_nb.engine._shards import (
-    INDEX_VERSION,
     SHARD_SIZE,
+    Embedding,
+    IndexRecord,
     claiming,
     cut,
     damaged,
     nearest_in_shards,
+    read_index_record,
     read_shard,
-    record_checksum,
     shard_file,
     write_index,
 )
 
 # %% ../../nbs/reference/engine/19_index.ipynb #78f6d690
-def _about(backbone: str, revision: str, pooling: Pooling, declared: bool, compress: bool) -> dict[str, Any]:
-    about = {"backbone": backbone, "revision": revision, "pooling": pooling, "compressed": bool(compress)}
-    return about | ({"declared": True} if declared else {})
-
-
 @dataclass(frozen=True, eq=False)
 class Index(ABC):
     "A corpus's sentences and their vectors. `build_index` makes one; a model takes it, or its folder, as `corpus`."
@@ -83,10 +81,10 @@ class Index(ABC):
     def __deepcopy__(self, memo: object) -> "Index":
         return self  # never changed, and scikit-learn copies a model's arguments for every fold
 
-    def save(self, folder: PathLike, compress: bool = False) -> None:
+    @checked
+    def save(self, folder: Annotated[PathLike, "a folder"], compress: Switch = False) -> None:
         "Write the index, the notes' text included, to a new folder."
-        check_switches(compress=compress)
-        about = _about(self.backbone, self.revision, self.pooling, self.declared, compress)
+        about = Embedding(self.backbone, self.revision, self.pooling, bool(compress), self.declared)
         with claiming(folder) as work:
             jobs = ((sentences, vectors.view) for sentences, vectors in self.shards())
             write_index(work, folder, jobs, about, self._sources())
@@ -125,23 +123,23 @@ class _SavedIndex(Index):
     "An index that stays in its folder, and is read a shard at a time."
 
     folder: Path
-    record: dict[str, Any] = field(repr=False)
+    record: IndexRecord = field(repr=False)
 
     def __len__(self) -> int:
-        return int(self.record["size"])
+        return self.record.size
 
     @property
     def sha256(self) -> str:
-        return str(self.record["sha256"])
+        return self.record.sha256
 
     @property
     def key(self) -> str:
-        return str(self.record["key"])
+        return self.record.key
 
     def shards(self) -> Iterator[tuple[list[str], Vectors]]:
-        for number, listed in enumerate(self.record["shards"]):
+        for number, listed in enumerate(self.record.shards):
             shard = read_shard(file := shard_file(self.folder, number))
-            if shard.checksum != listed["checksum"]:  # sound, but from another place or another index
+            if shard.checksum != listed.checksum:  # sound, but from another place or another index
                 raise damaged(file)
             yield shard.sentences, shard.vectors
 
@@ -156,58 +154,38 @@ class _SavedIndex(Index):
         return [self.folder]
 
     def save(self, folder: PathLike, compress: bool = False) -> None:
-        if self.record["compressed"]:
+        if self.record.compressed:
             raise InputError(f"{self.folder} is compressed already, and cannot be made exact. To move it, copy it.")
         super().save(folder, compress)
 
 # %% ../../nbs/reference/engine/19_index.ipynb #4262e648
-_RECORD = record_shape(
-    dict.fromkeys(("backbone", "revision", "pooling", "sha256", "key", "checksum"), str)
-    | {"compressed": bool, "size": int, "shards": [{"bytes": int, "checksum": str}]}
-)
-
-
 def load_index(folder: PathLike) -> _SavedIndex:
     "Open a saved index. Of its shards, only the lengths are looked at."
     folder = Path(folder).resolve()
-    record = read_record(folder / "index.json", "index", INDEX_VERSION, _RECORD)
-    if record.get("checksum") != record_checksum(record):
-        raise damaged(folder / "index.json")
-    for number, listed in enumerate(record["shards"]):
-        if not (file := shard_file(folder, number)).is_file() or file.stat().st_size != listed["bytes"]:
+    record = read_index_record(folder)
+    for number, listed in enumerate(record.shards):
+        if not (file := shard_file(folder, number)).is_file() or file.stat().st_size != listed.bytes:
             raise damaged(file)
-    return _SavedIndex(
-        record["backbone"], record["revision"], record["pooling"], folder, record, declared="declared" in record
-    )
+    return _SavedIndex(record.backbone, record.revision, record.pooling, folder, record, declared=record.declared)
 
 # %% ../../nbs/reference/engine/19_index.ipynb #c1925665
 _loading = Lock()  # a worker may have several threads, and one reading serves them all
 
 
-def _embed_shard(about: dict[str, Any], sentences: list[str], device: str | None, verbose: bool) -> Vectors:
+def _embed_shard(about: Embedding, sentences: list[str], device: str | None, verbose: bool) -> Vectors:
     with _loading:
-        frozen = load_backbone(about["backbone"])
-    if frozen.revision != about["revision"]:
+        frozen = load_backbone(about.backbone)
+    if frozen.revision != about.revision or _declares(frozen, about.pooling) != about.declared:
         raise InputError(
-            f"The backbone {about['backbone']} has changed, or is another revision on a worker. "
+            f"The backbone {about.backbone} has changed, or is another revision on a worker. "
             "Put it in a folder that every machine sees, and name that."
         )
-    return embed(
-        frozen if "declared" in about else frozen.plain or frozen, sentences, about["pooling"], device, verbose
-    )
+    return embed(frozen, sentences, about.pooling, device, verbose)
 
 
 def _declares(backbone: Backbone, pooling: Pooling) -> bool:
+    "Whether the backbone's own files say how to make its vectors, and are followed."
     return pooling == "mean" and backbone.plain is not None
-
-
-def _check_options(pooling: str, out: PathLike | None, compress: bool, scheduler: Any, shard_size: int) -> None:
-    if pooling not in ("mean", "cls"):
-        raise InputError(f"pooling is {pooling!r}. Choose mean or cls.")
-    if not isinstance(shard_size, int) or shard_size < 1:
-        raise InputError(f"shard_size is {shard_size!r}. Give a whole number from 1.")
-    if out is None and (compress or scheduler):
-        raise InputError("`compress` and `scheduler` are for an index in a folder. Name one with `out`.")
 
 
 def _notes_hash(corpus: Any) -> str | None:
@@ -216,27 +194,29 @@ def _notes_hash(corpus: Any) -> str | None:
     return file_hash(corpus) if is_file else None
 
 # %% ../../nbs/reference/engine/19_index.ipynb #b2165f53
+@checked
 def build_index(
-    corpus: PathLike | Iterable[str],
-    backbone: PathLike = SENTENCE_MODEL,
-    pooling: Pooling = "mean",
-    column: str | None = None,
-    device: str | None = None,
-    verbose: bool = True,
+    corpus: Annotated[PathLike | Iterable[str], "a file, a folder, a corpus's name, or a list of notes"],
+    backbone: Annotated[PathLike, "a checkpoint's name or folder"] = SENTENCE_MODEL,
+    pooling: Annotated[Pooling, "mean or cls"] = "mean",
+    column: Annotated[str | None, "a column's name"] = None,
+    device: Annotated[str | torch.device | None, "a name, such as 'cpu' or 'cuda'"] = None,
+    verbose: Switch = True,
     *,
-    only: Only | None = None,
-    out: PathLike | None = None,
-    compress: bool = False,
+    only: Annotated[Mapping[str, Any] | None, "a mapping from a column's name to the values to keep"] = None,
+    out: Annotated[PathLike | None, "a folder"] = None,
+    compress: Switch = False,
     scheduler: Any = None,
-    shard_size: int = SHARD_SIZE,
+    shard_size: Annotated[PositiveInt, "a whole number from 1"] = SHARD_SIZE,
 ) -> Index:
     """Split `corpus`, which is read as by `read_corpus`, into distinct sentences, and embed them.
 
     With `out`, a new folder, the notes are streamed and the same call resumes a broken one. Then `compress` stores a
     byte for each number, and `scheduler`, a Dask address or cluster, shares out the embedding.
     """
-    check_switches(compress=compress)
-    _check_options(pooling, out, compress, scheduler, shard_size)
+    if out is None and (compress or scheduler):
+        raise InputError("`compress` and `scheduler` are for an index in a folder. Name one with `out`.")
+    device = None if device is None else str(device)
     # A folder is noted by its full path, so that the index works from any working directory.
     source, mark, prefix = str(backbone).partition(PREFIX)
     name = (str(Path(source).resolve()) if Path(source).is_dir() else source) + mark + prefix
@@ -247,9 +227,8 @@ def build_index(
     with claiming(out) as work:
         shards = cut(read_corpus(corpus, column, only=only), shard_size)
         frozen = load_backbone(name)
-        declared = _declares(frozen, pooling) and not work.begun_with("pooling", pooling)  # version 1 ends as it began
-        about = _about(name, frozen.revision, pooling, declared, compress)
-        work.agree({"notes": _notes_hash(corpus), "shard size": shard_size})
+        about = Embedding(name, frozen.revision, pooling, bool(compress), _declares(frozen, pooling))
+        work.agree({"notes": _notes_hash(corpus), "shard size": int(shard_size)})
         jobs = ((shard, partial(_embed_shard, about, shard, device, verbose and not scheduler)) for shard in shards)
         sources = [corpus] if isinstance(corpus, str | os.PathLike) else IN_MEMORY
         with connected(scheduler) if scheduler else nullcontext() as client:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SHARD_SIZE', 'INDEX_VERSION', 'cut', 'nearest_in_shards', 'Shard', 'shard_file', 'write_shard', 'damaged',
-           'read_shard', 'record_checksum', 'claiming', 'write_index']
+           'read_shard', 'Embedding', 'ListedShard', 'IndexRecord', 'read_index_record', 'claiming', 'write_index']
 
 # %% ../../nbs/reference/engine/17_shards.ipynb #ae63666f
 import hashlib
@@ -12,8 +12,9 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +26,11 @@ from eara_nb.data._files import (
     Draft,
     Work,
     atomic_file,
+    check_fields,
     check_unused,
     commit,
+    read_record,
+    record_shape,
     remove,
     unfinished,
     value_hash,
@@ -34,7 +38,7 @@ from eara_nb.data._files import (
     write_record,
 )
 from ..data._privacy import IN_MEMORY, Sources
-from ..eara._retriever import Vectors, apart, check_enough, check_finite, find_neighbours
+from ..eara._retriever import Vectors, apart, check_enough, check_finite, find_neighbours, top_k
 from ._cluster import results
 
 # %% ../../nbs/reference/engine/17_shards.ipynb #0d34bb39
@@ -64,7 +68,7 @@ def nearest_in_shards(shards: Iterable[tuple[Sequence[str], Vectors]], queries: 
         rows = find_neighbours(queries, vectors, min(k, len(vectors)))
         products = np.column_stack([(queries * vectors[column]).sum(1) for column in rows.T])
         scores, best = np.hstack([scores, products]), np.hstack([best, np.array(sentences, object)[rows]])
-        order = np.argsort(-scores, axis=1, kind="stable")[:, :k]  # in a tie, the earlier shard keeps its place
+        order = top_k(scores, k)  # in a tie, the earlier shard keeps its place
         scores, best = np.take_along_axis(scores, order, 1), np.take_along_axis(best, order, 1)
     check_enough(best.shape[1], k)
     return cast(list[list[str]], best.tolist())
@@ -205,14 +209,57 @@ def _fill(
     return contents, [checksums[number] for number in range(len(checksums))]
 
 # %% ../../nbs/reference/engine/17_shards.ipynb #c17164a7
-INDEX_VERSION = 2  # the newest. Only an index whose vectors are `declared` needs it
+@dataclass(frozen=True)
+class Embedding:
+    "How an index's vectors were made and stored."
+
+    backbone: str
+    revision: str
+    pooling: Literal["mean", "cls"]
+    compressed: bool
+    declared: bool = False  # the backbone's own steps replaced the plain mean
 
 
-def record_checksum(record: Mapping[str, Any]) -> str:
-    "The checksum that `index.json` states of itself."
-    return value_hash({name: record[name] for name in record.keys() - {"format", "version", "backbone", "checksum"}})
+@dataclass(frozen=True)
+class ListedShard:
+    bytes: int
+    checksum: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class IndexRecord(Embedding):
+    "What `index.json` holds."
+
+    size: int
+    sha256: str  # of the sentences
+    key: str  # of all that decides a search
+    shards: list[ListedShard]
+
+# %% ../../nbs/reference/engine/17_shards.ipynb #b0271c11
+INDEX_VERSION = 2
+
+
+def _record_checksum(fields: Mapping[str, Any]) -> str:
+    return value_hash({name: fields[name] for name in fields.keys() - {"format", "version", "backbone", "checksum"}})
+
+
+def _write_index_record(folder: Path, record: IndexRecord) -> None:
+    fields = asdict(record)
+    if not record.declared:
+        del fields["declared"]  # the format has this field only when it is true
+    fields["checksum"] = _record_checksum(fields)
+    write_record(folder / "index.json", "index", INDEX_VERSION, fields, overwrite=True)
+
+
+def read_index_record(folder: Path) -> IndexRecord:
+    "The record of the index in `folder`, if it is as it was written."
+    fields = read_record(file := folder / "index.json", "index", INDEX_VERSION, record_shape({"checksum": str}))
+    record: IndexRecord = check_fields(file, fields, IndexRecord)
+    if fields["checksum"] != _record_checksum(fields):
+        raise damaged(file)
+    return record
+
+# %% ../../nbs/reference/engine/17_shards.ipynb #9c60442b
 @contextmanager
 def claiming(out: PathLike) -> Iterator[Work]:
     "Hold the work folder of an index that is to be `out`, which must be unused."
@@ -229,23 +276,22 @@ def write_index(
     work: Work,
     out: PathLike,
     jobs: Iterable[_Job],
-    about: Mapping[str, Any],
+    about: Embedding,
     sources: Sources = IN_MEMORY,
     client: Any = None,
     verbose: bool = False,
 ) -> None:
     "Do the `jobs` that `work` lacks, and make `out` of them, no more open than the notes' `sources`."
-    pooling, version = ("declared", 2) if about.get("declared") else (about["pooling"], 1)
-    work.agree({"backbone": about["revision"], "pooling": pooling, "compression": about["compressed"]})
+    pooling = "declared" if about.declared else about.pooling
+    work.agree({"backbone": about.revision, "pooling": pooling, "compression": about.compressed})
     folder = work.folder / "index"
     if verbose and (stored := len(list(folder.glob("shard-*")))):
         print(f"Going on from the {stored:,} shard(s) in {work.folder}.", file=sys.stderr)
-    contents, checksums = _fill(folder, jobs, about["compressed"], client, verbose)
+    contents, checksums = _fill(folder, jobs, about.compressed, client, verbose)
     files = [shard_file(folder, number) for number in range(len(checksums))]
     if set(files) != set(folder.glob("shard-*")):  # the notes used to be longer
         raise _other_notes(folder)
-    record = {**about, **contents.summary(about["revision"], pooling, *["SQ8"] * about["compressed"])}
-    record["shards"] = [{"bytes": f.stat().st_size, "checksum": c} for f, c in zip(files, checksums, strict=True)]
-    record["checksum"] = record_checksum(record)
-    write_record(folder / "index.json", "index", version, record, overwrite=True)
+    hashes = contents.summary(about.revision, pooling, *["SQ8"] * about.compressed)
+    shards = [ListedShard(file.stat().st_size, checksum) for file, checksum in zip(files, checksums, strict=True)]
+    _write_index_record(folder, IndexRecord(**asdict(about), **hashes, shards=shards))
     commit([Draft(folder, Path(out).resolve(), False, sources)])
