@@ -20,9 +20,10 @@ from eara_nb import InputError, PromptModel, load_dataset, load_model, read_pair
 from eara_nb.engine._backbones import load_backbone
 from eara_nb.engine._networks import CutWarning
 from eara_nb.engine._toys import toy_checkpoint
-from eara_nb.models import _prompt
+from eara_nb.models import _frozen
 from eara_nb.models._estimators import result_of
 from eara_nb.models._frozen import windows
+from eara_nb.store._models import MODEL_VERSION
 from eara_nb.study._protocols import Split
 from eara_nb.study._runner import Run
 from eara_nb.tools._export import export
@@ -75,7 +76,7 @@ def test_what_cannot_answer_without_labels_says_so(nli, tmp_path):
     failed = PromptModel(backbone=nli)
     with pytest.raises(InputError, match="too few"):
         failed.fit(PAIRS.head(3))
-    for model in (failed, PromptModel(backbone=nli, settings={"epochs": 1})):
+    for model in (failed, PromptModel(backbone=nli, recipe="tuned")):
         assert not hasattr(model, "classes_")
         with pytest.raises(NotFittedError):
             model.predict(TEXTS)
@@ -85,7 +86,7 @@ def test_labels_raise_their_own_likelihood_and_leave_the_backbone_alone(fitted, 
     fresh = PromptModel(backbone=nli, companion=toy, paraphrases=False)
     gold = PAIRS["label"].to_numpy()[:, None] == fitted.classes_
     assert np.log(fitted.predict_proba(PAIRS)[gold]).mean() > np.log(fresh.predict_proba(PAIRS)[gold]).mean() + 0.02
-    assert fitted.about_["history"] == [] and fitted.about_["labels"]["held_out"]["n"] == len(PAIRS)
+    assert fitted.about_["history"] == [] and fitted.about_["held_out"]["n"] == len(PAIRS)
 
 
 def test_an_answer_does_not_depend_on_the_other_pairs(fitted):
@@ -96,8 +97,8 @@ def test_an_answer_does_not_depend_on_the_other_pairs(fitted):
 def test_it_is_saved_whole_and_fits_again_the_same_way(fitted, tmp_path):
     fitted.save(tmp_path / "model")
     loaded = load_model(tmp_path / "model")
-    assert json.loads((tmp_path / "model/model.json").read_text())["version"] == 2
-    assert loaded.about_ == json.loads(json.dumps(fitted.about_)) | {"settings": fitted.about_["settings"]}
+    assert json.loads((tmp_path / "model/model.json").read_text())["version"] == MODEL_VERSION
+    assert loaded.about_ == fitted.about_
     for same in (loaded, copy.deepcopy(loaded), copy.copy(loaded).fit(PAIRS)):
         assert same.predict_proba(PAIRS) == pytest.approx(fitted.predict_proba(PAIRS), abs=1e-5)
     assert loaded.set_params(fast=True).predict_proba(PAIRS) == pytest.approx(fitted.predict_proba(PAIRS), abs=0.1)
@@ -129,8 +130,8 @@ def test_its_export_is_the_checkpoint_under_the_users_classes(fitted, nli, tmp_p
 
 
 def test_threads_share_one_start_and_get_the_same_answers(nli, monkeypatch):
-    starts, start = [], _prompt._frozen_start
-    monkeypatch.setattr(_prompt, "_frozen_start", lambda *args: starts.append(1) or start(*args))
+    starts, start = [], _frozen.frozen_network
+    monkeypatch.setattr(_frozen, "frozen_network", lambda *args: starts.append(1) or start(*args))
     model = PromptModel(backbone=nli, paraphrases=False)
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(model.predict_proba, [TEXTS[i::6] for i in range(6)]))
@@ -139,23 +140,25 @@ def test_threads_share_one_start_and_get_the_same_answers(nli, monkeypatch):
 
 
 def test_asking_for_tuning_gets_the_papers_prompt(nli, tmp_path):
-    model = PromptModel(backbone=nli, settings={"epochs": 1, "folds": 1}, verbose=False).fit(PAIRS.head(8))
+    model = PromptModel(backbone=nli, recipe="tuned", settings={"epochs": 1, "folds": 1}, verbose=False)
+    model.fit(PAIRS.head(8))
     assert model.about_["head"]["kind"] == "classifier" and model.about_["history"]
     model.save(tmp_path / "model")
     assert load_model(tmp_path / "model").predict_proba(TEXTS[:3]) == pytest.approx(model.predict_proba(TEXTS[:3]))
 
 
-def test_checkpoints_of_a_tuning_run_are_gone_on_with(nli, tmp_path):
-    tuned = PromptModel(backbone=nli, paraphrases=False, settings={"epochs": 3}, verbose=False)
+def test_no_setting_and_no_checkpoint_swaps_the_recipe(nli, tmp_path):
+    with pytest.raises(InputError, match=r'batch_size.*recipe="tuned"'):
+        PromptModel(backbone=nli, settings={"batch_size": 4}).fit(PAIRS)
+    tuned = PromptModel(backbone=nli, recipe="tuned", paraphrases=False, settings={"epochs": 1}, verbose=False)
     tuned.fit(PAIRS.head(8), checkpoints=tmp_path)
-    with pytest.warns(UserWarning, match="tunes the network"):
-        again = copy.copy(tuned).set_params(settings=None).fit(PAIRS.head(8), checkpoints=tmp_path)
-    assert again.predict_proba(TEXTS[:3]) == pytest.approx(tuned.predict_proba(TEXTS[:3]), abs=1e-5)
+    with pytest.raises(InputError, match="differs in its settings"):
+        PromptModel(backbone=nli, paraphrases=False).fit(PAIRS.head(8), checkpoints=tmp_path)
 
 
 def test_a_study_tells_its_settings_apart(nli):
-    changes = [None, {"explain": "all"}, {"epochs": 3}]
-    keys = {Run(PromptModel(backbone=nli, settings=each), Split(PAIRS, PAIRS)).key for each in changes}
+    changes = [{}, {"settings": {"explain": "all"}}, {"recipe": "tuned"}]
+    keys = {Run(PromptModel(backbone=nli, **each), Split(PAIRS, PAIRS)).key for each in changes}
     assert len(keys) == len(changes)
 
 
