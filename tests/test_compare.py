@@ -16,8 +16,9 @@ from stand_ins import standing_in
 
 from eara_nb import InputError, SimilarityModel, compare, load_dataset, load_model
 from eara_nb.data._files import bundled
-from eara_nb.engine._backbones import locate
+from eara_nb.engine._backbones import load_backbone, locate
 from eara_nb.meaning._compare import Comparer, Relation, by_rules
+from eara_nb.models._frozen import FrozenNetwork
 from eara_nb.models._recipe import MEDIUM_INFERENCE_MODEL
 from eara_nb.words._concepts import default_concept_table
 from eara_nb.words._facts import amounts_of, clashes, clashes_of, read_facts
@@ -128,7 +129,7 @@ def test_the_network_gives_transformers_own_odds(hub):
     with torch.no_grad():
         batch = transformers.AutoTokenizer.from_pretrained(folder)(pairs, padding=True, return_tensors="pt")
         entailed = theirs(**batch).logits.double().softmax(1)[:, 0]
-    np.testing.assert_allclose(Comparer()._network.follows(pairs), entailed.logit(), atol=1e-5)
+    np.testing.assert_allclose(Comparer().follows(pairs), entailed.logit(), atol=1e-5)
 
 
 def test_an_answer_keeps_its_row_and_ignores_the_other_rows(hub):
@@ -150,8 +151,8 @@ def test_copies_load_no_network_and_a_pickle_holds_none(hub):
 
 def test_what_the_network_cannot_read_is_never_the_same(hub, monkeypatch):
     comparer, long = Comparer(), "the wound is dry and " * 90
-    monkeypatch.setattr(comparer._network, "head", lambda states: torch.tensor([[0.0, 9, 0]] * len(states)))
-    vocabulary = comparer._network.vocabulary
+    monkeypatch.setattr(FrozenNetwork, "logits", lambda self, rows: torch.tensor([[0.0, 9, 0]] * len(rows)))
+    vocabulary = load_backbone(MEDIUM_INFERENCE_MODEL).vocabulary
     monkeypatch.setattr(vocabulary, "frame", replace(vocabulary.frame, unknown=vocabulary.split(["ไ"])[0].ids[-1]))
     pairs = [("it is dry", "it looks dry"), (long + "it is", long + "it was"), ("it ไข้ไข้ไข้", "is ไข้ไข้ไข้")]
     assert [each[::2] for each in comparer(pairs, [0.9] * 3)] == [
@@ -173,6 +174,8 @@ def test_bad_input_is_refused(hub, toy):
         compare([("Take 1 mg.", "Take 2 mg.")], backbone=toy)
     with pytest.raises(InputError, match="backbone"):
         compare([("a", "b")], backbone=3)
+    with pytest.raises(InputError, match=r"verbose is 0.*True or False"):
+        compare([("a", "b")], verbose=0)
 
 
 def test_a_sentence_against_itself_scores_the_top_and_our_paraphrases_do_not_clash(toy, tmp_path):

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from eara_nb import InputError, load_model, match, read_corpus, read_pairs
 from eara_nb.data._pairs import as_pairs, pairs_hash, where
-from eara_nb.models import _search
-from eara_nb.tools import _match
+from eara_nb.meaning import _match, _search
 from eara_nb.tools._cli import main
 
 STORED = Path(__file__).parent / "stored"

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import InputError
-from eara_nb.data._files import bundled
+from eara_nb.data._files import bundled, value_hash, write_record
 from eara_nb.meaning._track_changes import change_totals, plot_changes, track_changes, tracking
 
 pytestmark = pytest.mark.filterwarnings("ignore:The corpus")
@@ -213,6 +213,7 @@ def test_mimic_is_read_unasked():
         ({}, {"date": "day"}, "no column 'day'"),
         ({}, {"group": 3}, "group is 3"),
         ({}, {"template": 1}, "template is 1"),
+        ({}, {"template": True}, "template is True"),
         ({}, {"day_first": "yes"}, "day_first is of type str"),
     ],
 )
@@ -251,7 +252,7 @@ def test_a_killed_run_goes_on(tmp_path):
     assert fake.asked == [("Has pain.", "No pain.")] and not (tmp_path / "work").exists()
 
 
-@pytest.mark.parametrize(("what", "redone"), [("nothing", 0), ("notes", 1), ("file", 1), ("comparer", 3)])
+@pytest.mark.parametrize(("what", "redone"), [("nothing", 0), ("notes", 1), ("file", 1), ("field", 1), ("comparer", 3)])
 def test_stale_work_is_done_anew(what, redone, tmp_path):
     with pytest.raises(OSError), tracking(THREE, comparer=Fake(), work=tmp_path, verbose=False) as patients:
         list(patients)
@@ -259,6 +260,9 @@ def test_stale_work_is_done_anew(what, redone, tmp_path):
     if what == "file":
         file = next(tmp_path.glob("patients/*"))
         file.write_text(file.read_text().replace("changed", "reworded"))
+    if what == "field":  # its checksum is right, but it holds no findings
+        file = next(tmp_path.glob("patients/*"))
+        write_record(file, "changes", 1, {"found": [["new"]], "checksum": value_hash([["new"]])}, overwrite=True)
     notes, fake = THREE.replace("No pain.", "HAS pain.") if what == "notes" else THREE, Fake("12"[what == "comparer"])
     assert track(notes, comparer=fake, work=tmp_path).equals(track(notes)) and len(fake.asked) == redone
 

@@ -130,7 +130,7 @@ def run(capsys, *args):
 def test_the_command_gives_a_trained_models_own_classes(capsys, toy, tmp_path):
     pairs = load_dataset("sample-nli").head(12)
     names = {"entailment": "Supports", "contradiction": "Refutes", "neutral": "NEI"}
-    model = PromptModel(backbone=toy, paraphrases=False, settings={"epochs": 0}, verbose=False)
+    model = PromptModel(backbone=toy, recipe="tuned", paraphrases=False, settings={"epochs": 0}, verbose=False)
     model.fit(pairs.assign(label=pairs["label"].map(names))).save(tmp_path / "model")
     NOTES.to_csv(file := tmp_path / "visits.csv", index=False)
     flags = ["--model", tmp_path / "model", "--retriever", toy, "--group", "patient", "--whole"]

@@ -9,14 +9,14 @@ __all__ = ['Matches', 'match']
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pydantic import NonNegativeInt, PositiveInt
 
 from ..data._corpora import read_collection
-from ..data._errors import InputError, check_argument, check_switches
+from ..data._errors import InputError, Switch, checked
 from ..data._text import notice
 from ..engine._labels import Classes, Scores
 from ..engine._tokens import Vocabulary
@@ -130,33 +130,17 @@ def _batches(sizes: Mapping[str, int], most: int = 10_000) -> Iterator[list[str]
         total += size
     yield batch
 
-# %% ../../nbs/4_meaning/05_match.ipynb #478d922f
-def _check_count(name: str, value: object, least: int = 1) -> None:
-    fits = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-    check_argument(name, value, fits, f"a whole number from {least}")
-
-
-def _check_kinds(model: object, threshold: object, whole: object, **columns: object) -> None:
-    if not isinstance(model, PairModel):
-        raise InputError("The first argument of match is a model, such as SimilarityModel() or load_model(folder).")
-    is_score = isinstance(threshold, Real | None) and not isinstance(threshold, bool)
-    check_argument("threshold", threshold, is_score, "a score on the model's scale")
-    check_switches(whole=whole)
-    for name, value in columns.items():
-        check_argument(name, value, isinstance(value, str | None), "a column's name")
-
 # %% ../../nbs/4_meaning/05_match.ipynb #dc5009fd
 def _search(result: Fitted[Any], top: int | None, threshold: float | None, candidates: int | None) -> Search:
-    for name, value in (("top", top), ("candidates", candidates)):
-        if value is not None:
-            _check_count(name, value)
     if isinstance(result.labels, Classes):
         raise InputError("Matching ranks by score, and this model predicts classes.")
     low, high = result.labels.scale
     if threshold is not None and not low < threshold <= high:
         raise InputError(f"threshold is {threshold}, and this model scores from {low:g} to {high:g}.")
     top = 5 if top is None and threshold is None else top
-    return Search(top, threshold, max(candidates or max(50, 4 * (top or 0)), top or 0))
+    wanted = top or 0
+    candidates = candidates or max(50, 4 * wanted)
+    return Search(top, threshold, max(candidates, wanted))
 
 # %% ../../nbs/4_meaning/05_match.ipynb #a6c71ffb
 @dataclass(frozen=True, repr=False)
@@ -172,13 +156,15 @@ class Matches:
     clusters: pd.DataFrame | None
     _candidates: Candidates = field(default_factory=Candidates)
 
-    def to_label(self, count: int = 100, *, labelled: Any = None) -> pd.DataFrame:
+    @checked
+    def to_label(
+        self, count: Annotated[NonNegativeInt, "a whole number from 0"] = 100, *, labelled: Any = None
+    ) -> pd.DataFrame:
         """Pairs from all along the scale, shuffled and without their scores, with an empty `label` for you to fill in.
 
         Each has a `rubric`, and each sentence its neighbours and its source. Headings are not offered, nor any pair
         that stands, in either order, in `labelled`: an earlier sheet, as a file or a table, or a list of them.
         """
-        _check_count("count", count, least=0)
         return sheet_to_label(self._candidates, count, labelled)
 
     def __repr__(self) -> str:
@@ -214,18 +200,23 @@ def _tables(found: list[_Rows], grouped: bool, clustered: bool) -> tuple[pd.Data
     return pairs.drop(columns=unused), clusters.drop(columns=unused)
 
 # %% ../../nbs/4_meaning/05_match.ipynb #975da755
+_Column = Annotated[str | None, "a column's name"]
+_Count = Annotated[PositiveInt | None, "a whole number from 1"]
+
+
+@checked
 def match(
-    model: PairModel,
+    model: Annotated[PairModel, "a model first, such as SimilarityModel() or load_model(folder)"],
     sentences: Any,
     others: Any = None,
     *,
-    top: int | None = None,
-    threshold: float | None = None,
-    group: str | None = None,
-    id: str | None = None,
-    column: str | None = None,
-    whole: bool = False,
-    candidates: int | None = None,
+    top: _Count = None,
+    threshold: Annotated[float | None, "a score on the model's scale"] = None,
+    group: _Column = None,
+    id: _Column = None,
+    column: _Column = None,
+    whole: Switch = False,
+    candidates: _Count = None,
 ) -> Matches:
     """Find each sentence's most similar: among the rest of `sentences`, or among `others`.
 
@@ -235,7 +226,6 @@ def match(
     default `id`, or the first whose name ends in it and is not the patient's; else a row's number from 1, or a file's
     name. The model scores `candidates` pairs for each sentence, by default 50.
     """
-    _check_kinds(model, threshold, whole, group=group, id=id, column=column)
     first = read_collection(sentences, column, id, group, whole)
     second = first if others is None else read_collection(others, column, id, group, whole)
     own = _groups(first)

@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 
 from ..data._files import Cache
 from ..data._pairs import SENTENCES, as_pairs
-from ..eara._retriever import check_finite
+from ..eara._retriever import check_finite, top_k
 from ..engine._forward import AttentionHook, by_length, encode, send
 from ..engine._networks import Network, Pair, Reader, Texts
 from ..engine._tokens import Pieces, Row, Vocabulary
@@ -213,7 +213,7 @@ def _proposals(scorer: Scorer, queries: Sequence[str], pool: Sequence[str], coun
         return [(query, other) for query in queries for other in pool]
     vectors = scorer.vectors(pool)
     blocks = (vectors if queries is pool else scorer.vectors(queries)).split(1 + 2**22 // len(pool))
-    nearest = torch.cat([(block @ vectors.T).topk(count).indices for block in blocks]).tolist()
+    nearest = [row for block in blocks for row in top_k((block @ vectors.T).cpu().numpy(), count).tolist()]
     return [(query, pool[i]) for query, row in zip(queries, nearest, strict=True) for i in row]
 
 

@@ -6,21 +6,22 @@
 __all__ = ['STATUSES', 'Tracked', 'tracking', 'track_changes', 'change_totals', 'plot_changes']
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #6cc53736
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from ..data._errors import InputError, PathLike, check_argument, check_switches
+from ..data._errors import InputError, PathLike, Switch, checked
 from ..data._files import working_in
 from ..data._records import Note, Patient, Size, is_heading, open_records
+from ..eara._retriever import top_k
 from ..engine._cluster import connected
-from ._patients import each_patient
+from ..store._patients import Finding, Findings, each_patient
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,10 +72,12 @@ class _History:
         self.beside |= {side: text for text, place in places.items() for side in place.sides}
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #6e65fa42
-_IN_PLACE, _STILL_THERE, _CLOSE, _LIKELY = 0.3, 0.2, 0.1, 0.6
+_IN_PLACE, _STILL_THERE = 0.3, 0.2  # the two weights of the score
+_CLOSE = 0.1  # a second candidate must come this near to the best
+_LIKELY = 0.6  # the score from which a candidate may be the source of a change
 
 
-class _Search:
+class _Candidates:
     "Finds sources among `texts`, a patient's distinct sentences in the order in which they first appear."
 
     def __init__(self, texts: Sequence[str], comparer: Any) -> None:
@@ -83,13 +86,13 @@ class _Search:
     def cosine(self, first: str, second: str) -> float:
         return float(self.vectors[self.row[first]] @ self.vectors[self.row[second]])
 
-    def candidates(self, text: str, history: _History, today: dict[str, _Place]) -> list[tuple[str, bool]]:
+    def of(self, text: str, history: _History, today: dict[str, _Place]) -> list[tuple[str, bool]]:
         "The earlier wording that `text` best fits, and any close second, each with whether it is a likely source."
         scores = self.vectors[: len(history.place)] @ self.vectors[self.row[text]]
         stood_here = {history.beside[side] for side in today[text].sides if side in history.beside}
         scores[[self.row[other] for other in stood_here if other not in today]] += _IN_PLACE
         scores[[self.row[other] for other in today if other in history.place]] -= _STILL_THERE
-        best, *others = np.argsort(-scores, kind="stable")[:5]
+        best, *others = top_k(scores, 5)
         near = [best, *(i for i in others if scores[i] >= max(scores[best] - _CLOSE, _LIKELY))]
         found: dict[_Statement, tuple[str, bool]] = {}
         for i in [self.row[text]] if text in history.place else near:
@@ -99,10 +102,10 @@ class _Search:
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #cb9eab6b
 def _sources(
-    texts: list[str], today: dict[str, _Place], history: _History, search: _Search, comparer: Any
+    texts: list[str], today: dict[str, _Place], history: _History, search: _Candidates, comparer: Any
 ) -> dict[str, tuple[str, str, str]]:
     "For each of `texts` that has a source: that wording, their relation, and the reason."
-    candidates = {text: search.candidates(text, history, today) for text in texts}
+    candidates = {text: search.of(text, history, today) for text in texts}
     found: dict[str, tuple[str, str, str]] = {}
 
     def is_open(text: str, other: str) -> bool:
@@ -121,33 +124,26 @@ def _sources(
     return found
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #b5d4ae43
-class _Finding(NamedTuple):
-    status: str
-    source: tuple[int, int] | None
-    first: int
-    reason: str = ""
-
-
-def _decide(text: str, note: int, history: _History, judged: Any) -> tuple[_Statement, _Finding]:
+def _decide(text: str, note: int, history: _History, judged: Any) -> tuple[_Statement, Finding]:
     (source, relation, reason), own = judged or ("", "unrelated", ""), history.statement.get(text)
     if relation == "changed":
         own = own or _Statement(note, history.statement[source].topic)
-        return own, _Finding("changed", history.place[source][:2], own.first, reason)
+        return own, Finding("changed", history.place[source][:2], own.first, reason)
     if own:
-        return own, _Finding("copied", history.place[text][:2], own.first)
+        return own, Finding("copied", history.place[text][:2], own.first)
     if relation == "same":
         own = history.statement[source]
-        return own, _Finding("reworded", history.place[source][:2], own.first, reason)
-    return _Statement(note), _Finding("new", None, note)
+        return own, Finding("reworded", history.place[source][:2], own.first, reason)
+    return _Statement(note), Finding("new", None, note)
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #d6d36f2e
-def _follow(notes: Sequence[Note], comparer: Any) -> list[list[_Finding]]:
+def _follow(notes: Sequence[Note], comparer: Any) -> Findings:
     "A finding for each sentence of each of one patient's notes."
     history, search, findings, headings = _History(), None, [], dict[str, int]()
 
-    def heading(text: str, number: int) -> _Finding:
+    def heading(text: str, number: int) -> Finding:
         first = headings.setdefault(text, number)
-        return _Finding("new" if notes[first].turn == notes[number].turn > 0 else "template", None, first, "heading")
+        return Finding("new" if notes[first].turn == notes[number].turn > 0 else "template", None, first, "heading")
 
     said = [_places(number, note.sentences) for number, note in enumerate(notes)]
     for _, tied in groupby(range(len(notes)), lambda number: notes[number].turn):  # nearly always one note
@@ -155,7 +151,7 @@ def _follow(notes: Sequence[Note], comparer: Any) -> list[list[_Finding]]:
         today = {text: place for number in numbers for text, place in said[number].items()}
         judged = {}
         if history.place and (doubtful := [text for text in today if not history.holds(text)]):
-            search = search or _Search(list(dict.fromkeys(text for each in said for text in each)), comparer)
+            search = search or _Candidates(list(dict.fromkeys(text for each in said for text in each)), comparer)
             judged = _sources(doubtful, today, history, search, comparer)
         statements: dict[str, _Statement] = {}
         for number in numbers:
@@ -177,12 +173,12 @@ def _headings(note: Note) -> list[str]:
     return found[1:]
 
 
-def _with_moves(notes: Sequence[Note], findings: Sequence[Sequence[Any]]) -> Iterator[list[Any]]:
+def _with_moves(notes: Sequence[Note], findings: Findings) -> Iterator[list[Finding]]:
     headings = list(map(_headings, notes))
     under = [set(zip(own, note.sentences, strict=True)) for note, own in zip(notes, headings, strict=True)]
     had = list(map(set, headings))
 
-    def checked(found: _Finding, now: str) -> _Finding:
+    def if_moved(found: Finding, now: str) -> Finding:
         if found.source and found.status != "changed":
             note, i = found.source
             then, text = headings[note][i], notes[note].sentences[i]
@@ -191,7 +187,7 @@ def _with_moves(notes: Sequence[Note], findings: Sequence[Sequence[Any]]) -> Ite
         return found
 
     for own, names in zip(findings, headings, strict=True):
-        yield [checked(_Finding(*found), now) for found, now in zip(own, names, strict=True)]
+        yield [if_moved(found, now) for found, now in zip(own, names, strict=True)]
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #9492b890
 STATUSES = ("new", "changed", "reworded", "copied", "template")
@@ -200,7 +196,7 @@ _COLUMNS += ["first_id", "first_date", "reason", "before"]
 _SHORT = 5  # words
 
 
-def _table(patient: Patient, findings: Sequence[Sequence[Any]], template: int) -> pd.DataFrame:
+def _table(patient: Patient, findings: Findings, template: int) -> pd.DataFrame:
     notes, rows = patient.notes, []
     for note, own in zip(notes, _with_moves(notes, findings), strict=True):
         for i, (text, (status, place, first, reason)) in enumerate(zip(note.sentences, own, strict=True)):
@@ -227,31 +223,27 @@ class Tracked:
         return self.tables
 
 
-def _check(template: object, day_first: object, verbose: object, **columns: object) -> None:
-    is_count = isinstance(template, Integral) and int(template) != 1 and int(template) >= 0
-    check_argument("template", template, template is None or is_count, "a number of patients from 2, or 0 for none")
-    check_switches(day_first=day_first, verbose=verbose)
-    for name, value in columns.items():
-        check_argument(name, value, isinstance(value, str | None), "a column's name")
+_Column = Annotated[str | None, "a column's name"]
+_Patients = Annotated[int, Field(ge=2)] | Literal[0]
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #907d1bac
 @contextmanager
+@checked
 def tracking(
     notes: Any,
-    group: str | None = None,
-    date: str | None = None,
+    group: _Column = None,
+    date: _Column = None,
     *,
-    column: str | None = None,
-    id: str | None = None,
-    day_first: bool | None = None,
-    template: int | None = None,
+    column: _Column = None,
+    id: _Column = None,
+    day_first: Annotated[bool | None, "True or False, or leave it out"] = None,
+    template: Annotated[_Patients | None, "a number of patients from 2, or 0 for none"] = None,
     comparer: Any = None,
-    work: PathLike | None = None,
+    work: Annotated[PathLike | None, "a folder"] = None,
     scheduler: Any = None,
-    verbose: bool = True,
+    verbose: Switch = True,
 ) -> Iterator[Tracked]:
     "`track_changes`, a patient at a time. The input is checked on entry, and `work` is cleared if the block ends well."
-    _check(template, day_first, verbose, group=group, date=date, column=column, id=id)
     with (
         working_in(work, keep=False) if work else nullcontext() as folder,
         open_records(notes, group, date, column, id, day_first) as records,
@@ -261,7 +253,7 @@ def tracking(
             from eara_nb.meaning._compare import Comparer  # which brings torch
 
             comparer = Comparer()
-        least = max(5, -(-records.size.patients // 100)) if template is None else template
+        least = max(5, math.ceil(records.size.patients / 100)) if template is None else template
         found = each_patient(records, _follow, comparer, folder, client, verbose)
         yield Tracked(records.size, (_table(patient, findings, least) for patient, findings in found))
 

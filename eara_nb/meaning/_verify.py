@@ -6,24 +6,23 @@
 __all__ = ['Evidence', 'best_sentences', 'vectors_of', 'passages_of', 'verdicts_of', 'verify']
 
 # %% ../../nbs/4_meaning/04_verify.ipynb #ea945585
-import os
 import warnings
 from collections.abc import Mapping, Sequence
-from numbers import Integral
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
+from pydantic import PositiveInt
 from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 from tqdm.auto import tqdm
 
 from ..data._corpora import read_collection
-from ..data._errors import InputError, PathLike, check_argument, check_switches
+from ..data._errors import InputError, PathLike, Switch, checked
 from ..data._metrics import Floats
 from ..data._text import notice
-from ..eara._retriever import Vectors
+from ..eara._retriever import Vectors, top_k
 from ..engine._backbones import load_backbone
 from ..engine._embeddings import SENTENCE_MODEL, embed
 from ..engine._labels import Classes, usual_word
@@ -59,12 +58,12 @@ class Evidence:
 # %% ../../nbs/4_meaning/04_verify.ipynb #f29fec77
 def best_sentences(corpus: pd.DataFrame, relevance: Floats, top: int) -> pd.DataFrame:
     "The `top` rows of `corpus` by `relevance`, no two with the same sentence."
-    first: dict[str, int] = {}
-    for row in np.argsort(-relevance, kind="stable"):
-        first.setdefault(corpus["sentence"].iat[row], row)
-        if len(first) == top:
-            break
-    return corpus.iloc[list(first.values())]
+    wanted = top
+    while True:
+        best = corpus.iloc[top_k(relevance, wanted)].drop_duplicates("sentence")
+        if len(best) >= top or wanted >= len(corpus):
+            return best.head(top)
+        wanted *= 4  # copies took some of the places
 
 
 def vectors_of(
@@ -128,17 +127,8 @@ def _check_groups(claims: pd.DataFrame, corpus: pd.DataFrame, group: str | None)
         )
 
 # %% ../../nbs/4_meaning/04_verify.ipynb #8604036f
-def _check_kinds(model: object, top: object, whole: object, retriever: object, **columns: object) -> None:
-    check_argument("model", model, isinstance(model, PairModel), "a PromptModel, or leave it out")
-    is_count = isinstance(top, Integral) and not isinstance(top, bool) and int(top) > 0
-    check_argument("top", top, is_count, "a whole number from 1")
-    check_switches(whole=whole)
-    check_argument("retriever", retriever, isinstance(retriever, str | os.PathLike), "a checkpoint's name or folder")
-    for name, value in columns.items():
-        check_argument(name, value, isinstance(value, str | None), "a column's name")
-
-
 def _words(model: PairModel) -> dict[Any, str | None]:
+    "The label word of each of the model's classes."
     if not hasattr(model, "classes_"):
         raise InputError("A verdict is a class, and this model has none. Train one on classes, or leave it out.")
     return {name: usual_word((model.label_words or {}).get(name, name)) for name in model.classes_.tolist()}
@@ -160,19 +150,23 @@ def _judge(model: PairModel, evidence: "pd.Series[str]", claims: "pd.Series[str]
     return probabilities
 
 # %% ../../nbs/4_meaning/04_verify.ipynb #814e7a9b
+_Column = Annotated[str | None, "a column's name"]
+
+
+@checked
 def verify(
     claims: Any,
     corpus: Any,
-    model: PairModel | None = None,
+    model: Annotated[PairModel | None, "a PromptModel, or leave it out"] = None,
     *,
-    top: int = 3,
-    group: str | None = None,
-    column: str | None = None,
-    id: str | None = None,
-    claim_column: str | None = None,
-    claim_id: str | None = None,
-    whole: bool = False,
-    retriever: PathLike = SENTENCE_MODEL,
+    top: Annotated[PositiveInt, "a whole number from 1"] = 3,
+    group: _Column = None,
+    column: _Column = None,
+    id: _Column = None,
+    claim_column: _Column = None,
+    claim_id: _Column = None,
+    whole: Switch = False,
+    retriever: Annotated[PathLike, "a checkpoint's name or folder"] = SENTENCE_MODEL,
 ) -> pd.DataFrame:
     """Judge each sentence of `claims` by the `top` sentences of `corpus` that bear on it most.
 
@@ -185,8 +179,6 @@ def verify(
     The verdict is empty if the claim or its evidence is too long for the model, or unreadable.
     """
     model = PromptModel() if model is None else model
-    columns = {"group": group, "column": column, "id": id, "claim_column": claim_column, "claim_id": claim_id}
-    _check_kinds(model, top, whole, retriever, **columns)
     asked = _read_claims(claims, claim_column, claim_id, group, whole)
     known = read_collection(corpus, column, id, group)
     if asked.equals(known):
