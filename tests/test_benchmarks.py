@@ -25,7 +25,7 @@ def notebook(monkeypatch):
     monkeypatch.delenv("EARA_BENCH", raising=False)
 
     def run(name):
-        (file,), module = ROOT.glob(f"nbs/*/*_{name}.ipynb"), ModuleType(name)
+        (file,), module = ROOT.glob(f"nbs/reference/study/*_{name}.ipynb"), ModuleType(name)
         monkeypatch.setitem(sys.modules, name, module)  # for its child processes to find its functions
         for number, source in enumerate(code_cells(file), 1):
             exec(compile(source, f"{name}, code cell {number}", "exec"), vars(module))

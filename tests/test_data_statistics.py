@@ -14,11 +14,14 @@ from eara_nb.data._errors import InputError
 from eara_nb.data._metrics import (
     ConstantError,
     accuracy,
+    class_measures,
     class_report,
+    interval_of,
     macro_f1,
     mae,
-    paired_difference,
     pearson,
+    resampled,
+    score_measures,
     score_report,
     spearman,
 )
@@ -90,6 +93,23 @@ def test_metrics_match_the_libraries(rows):
             pearson(gold, predicted)
 
 
+@quick
+@given(st.integers(0, 999))
+def test_each_resample_measures_as_the_libraries_do(seed):
+    rng = np.random.default_rng(seed)
+    (gold, guess), draws = rng.integers(4, size=(2, 30)), rng.integers(30, size=(3, 30))
+    theirs = {
+        "pearson": lambda a, b: stats.pearsonr(a, b).statistic,
+        "spearman": lambda a, b: stats.spearmanr(a, b).statistic,
+        "mae": metrics.mean_absolute_error,
+        "bias": lambda a, b: b.mean() - a.mean(),
+        "accuracy": metrics.accuracy_score,
+        "macro_f1": lambda a, b: metrics.f1_score(a, b, average="macro", zero_division=0),
+    }
+    for name, measure in (score_measures(gold * 1.0, guess * 1.0) | class_measures(gold, guess)).items():
+        assert np.allclose(measure(draws), [theirs[name](gold[rows], guess[rows]) for rows in draws])
+
+
 def test_intervals_match_scipys_bootstrap():
     rng = np.random.default_rng(0)
     gold = rng.normal(size=200)
@@ -101,7 +121,8 @@ def test_intervals_match_scipys_bootstrap():
     assert score_report(gold, a)["intervals"]["mae"] == pytest.approx(by_scipy(abs(a - gold)), abs=0.006)
     hits = class_report(gold > 0, a > 0)["intervals"]["accuracy"]
     assert hits == pytest.approx(by_scipy((gold > 0) == (a > 0)), abs=0.011)
-    gain = paired_difference(mae, gold, a, b)["interval"]
+    errors_a, errors_b = (resampled(score_measures(gold, guess)["mae"], 200) for guess in (a, b))
+    gain = interval_of(errors_a - errors_b)
     assert gain == pytest.approx(by_scipy(abs(a - gold) - abs(b - gold)), abs=0.015)
 
 

@@ -21,11 +21,12 @@ TEXTS = sorted(
 
 
 def untrained(kind, backbone, device, **settings):
-    settings = {"epochs": 20, "learning_rate": 3e-3, "dropout": 0, "batch_size": 8, "symmetric": False, **settings}
+    settings = {"epochs": 20, "learning_rate": 3e-3, "dropout": 0, "batch_size": 8, **settings}
     common = {"backbone": backbone, "device": device, "alignment": True, "tagger": first_word, "verbose": False}
+    one_network = {"folds": 1, "symmetric": False}
     if kind == "prompt":
-        return PromptModel(paraphrases=False, settings=settings | {"folds": 1}, **common)
-    own = {"folds": 1} if kind == "paper" else {"learning_rate": 1e-4}  # the bi-encoder's copies are averaged
+        return PromptModel(recipe="tuned", paraphrases=False, settings=settings | one_network, **common)
+    own = one_network if kind == "paper" else {"learning_rate": 1e-4}  # the bi-encoder's copies are averaged
     return SimilarityModel(
         ["No fever."], recipe=kind, retrieval=False, paraphrases=False, settings=settings | own, **common
     )

@@ -1,4 +1,4 @@
-"""Stored runs keep their keys, sum up to the stored figures, and come out the same when they are made again."""
+"""Stored runs are found again, sum up to the stored figures, and come out the same when they are made again."""
 
 import json
 import shutil
@@ -11,34 +11,50 @@ from notebook_cells import code_cells, run_cells
 
 from eara_nb import PromptModel, SimilarityModel, build_index, load_dataset
 from eara_nb.data._files import Cache
-from eara_nb.retrieval import _index
-from eara_nb.study import _runner
-from eara_nb.study._baselines import Baseline
+from eara_nb.engine import _index
+from eara_nb.engine._toys import toy_checkpoint
+from eara_nb.study import Baseline, Holdout, Study, _runner, load_result, summarise
 from eara_nb.study._catalogue import CATALOGUE, Options, build_study
-from eara_nb.study._protocols import Holdout
-from eara_nb.study._runner import METHOD_VERSIONS, Probe, Run, Study, plan, run_file
-from eara_nb.study._summaries import load_summary, summarise
+from eara_nb.study._runner import METHOD_VERSIONS, Probe, Run, plan, run_file
+from eara_nb.study._summaries import load_summary
 
 ROOT = Path(__file__).parents[1]
-RESULTS, TINY = ROOT / "data/results", ROOT / "tests/stored/study-1"
+RESULTS, TINY, SAVED = ROOT / "data/results", ROOT / "tests/stored/study-1", ROOT / "tests/stored/results-1"
+UNFINISHED = ["eara-whole"]  # any part of these studies' runs may be stored
 SAMPLE = Holdout(load_dataset("sample").head(24))
-(SPLIT,) = SAMPLE.splits(0)
+(SPLIT,), (CLAIMS,) = SAMPLE.splits(0), Holdout(load_dataset("sample-nli").head(24)).splits(0)
 PROBE = Probe(observe=None, measures=None)
-# What release 0.1.0 gave for `keys()`.
+# Each run, by the key that release 0.1.0 gave it. There the default recipe stood for the tuned one too.
 RELEASED = {
-    "bi-encoder": "d9bf0c662e982a03",
-    "cross-encoder": "d835bc1a1cead64e",
-    "prompt": "ab76aca78aa82340",
-    "baseline": "5c70d42839d12dc4",
+    "b40f6fe97a0a38f8": ("eara default", SimilarityModel(backbone="toy", settings={"max_length": 400}), SPLIT),
+    "02a2d891323fee77": ("eara notes", SimilarityModel(backbone="toy", recipe="notes"), SPLIT),
+    "5f1ba01a99aea4d9": ("eara paper", SimilarityModel(backbone="toy", recipe="paper"), SPLIT, {"entities": PROBE}),
+    "274e968d6f845dd3": ("prompt default", PromptModel(backbone="judge"), CLAIMS),
+    "fcfc01dcf528a3a3": ("prompt tuned", PromptModel(backbone="toy"), SPLIT),
+    "3e82903a6d4e1f4f": ("prompt tuned", PromptModel(backbone="judge", recipe="tuned", settings={"epochs": 2}), CLAIMS),
+    "9e0da9dcf78de6f6": ("prompt paper", PromptModel(backbone="toy", recipe="paper"), CLAIMS),
+    "1548a08d7cc7ac48": ("baseline", Baseline(backbone="toy"), SPLIT),
+    "c14d09e04eb9808a": ("baseline", Baseline("untrained", backbone="toy"), SPLIT),
 }
+CUT = "f4ec925b1436933a"  # the default recipe at a max_length of 8
+
+
+@pytest.fixture(scope="module")
+def old_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    toy_checkpoint(folder / "toy")
+    toy_checkpoint(folder / "judge", "deberta-v2", classes=("entailment", "neutral", "contradiction"))
+    for key in [*RELEASED, CUT]:
+        (folder / f"{key}.json").touch()
+    return folder
 
 
 @pytest.fixture
-def version_1(monkeypatch):
-    "Every method at version 1, and each checkpoint's name for its revision, so that none is opened."
-    for method in METHOD_VERSIONS:
-        monkeypatch.setitem(METHOD_VERSIONS, method, 1)
+def released(old_folder, monkeypatch):
+    "A folder with a file for each released key. A checkpoint's name stands for its revision, as when they were made."
+    monkeypatch.chdir(old_folder)
     monkeypatch.setattr(_runner, "locate", lambda name: (name, name))
+    return old_folder
 
 
 @pytest.fixture(scope="module")
@@ -46,39 +62,52 @@ def cache():
     return Cache()
 
 
-def keys(cache, probe=PROBE):
-    runs = {
-        "bi-encoder": Run(SimilarityModel(), SPLIT, cache=cache),
-        "cross-encoder": Run(
-            SimilarityModel(recipe="paper", settings={"retrieved_score": "shared"}),
-            SPLIT,
-            {"entities": probe},
-            cache=cache,
-        ),
-        "prompt": Run(PromptModel(), SPLIT, cache=cache),
-        "baseline": Run(Baseline(), SPLIT, cache=cache),
-    }
-    return {method: run.key for method, run in runs.items()}
+def runs(cache):
+    return {key: Run(*run, cache=cache) for key, (_, *run) in RELEASED.items()}
 
 
-def changed(keys):
-    return [method for method, key in keys.items() if key != RELEASED[method]]
+def test_the_released_runs_are_found(released, cache):
+    assert [run.file_in(released).stem for run in runs(cache).values()] == list(RELEASED)
 
 
-def test_version_1_gives_the_released_keys(version_1, cache):
-    assert keys(cache) == RELEASED
+def test_a_released_run_on_texts_that_were_cut_is_made_again(released, cache, monkeypatch):
+    run = Run(SimilarityModel(backbone="toy", settings={"max_length": 8}), SPLIT, cache=cache)
+    assert not run.file_in(released).exists()
+    monkeypatch.setattr("eara_nb.store._runs._was_cut", lambda *arguments: False)
+    assert run.file_in(released).stem == CUT  # so nothing else stood in its way
 
 
-@pytest.mark.parametrize("method", METHOD_VERSIONS)
-def test_a_new_version_changes_only_that_methods_keys(version_1, cache, monkeypatch, method):
+@pytest.mark.parametrize("method", ["eara default", "eara paper", "prompt tuned", "baseline"])
+def test_a_new_version_discards_only_that_recipes_runs(released, cache, monkeypatch, method):
+    before = {old: run.key for old, run in runs(cache).items()}
     monkeypatch.setitem(METHOD_VERSIONS, method, 2)
-    second = keys(cache)
-    monkeypatch.setitem(METHOD_VERSIONS, method, 3)
-    assert changed(second) == [method] and keys(cache)[method] != second[method]
+    expected = [old for old, (name, *_) in RELEASED.items() if name == method]
+    expected += ["c14d09e04eb9808a"] * (method == "eara default")  # the untrained baseline is that recipe
+    assert [old for old, run in runs(cache).items() if run.key != before[old]] == expected
+    assert [old for old, run in runs(cache).items() if not run.file_in(released).exists()] == expected
 
 
-def test_a_new_version_of_a_probe_changes_only_the_keys_of_its_runs(version_1, cache):
-    assert changed(keys(cache, PROBE._replace(version=2))) == ["cross-encoder"]
+def test_a_new_version_of_a_probe_discards_its_runs(released, cache):
+    model = SimilarityModel(backbone="toy", recipe="paper")
+    old, new = (Run(model, SPLIT, {"entities": PROBE._replace(version=n)}, cache=cache) for n in (1, 2))
+    assert old.key != new.key and old.file_in(released).exists() and not new.file_in(released).exists()
+
+
+def test_a_released_cross_validation_says_what_it_said():
+    found = load_result(SAVED / "cv.json")
+    verdict = "Worse than no training: Pearson's r differs by -0.261 [-0.515, -0.062] from the same model, untrained."
+    assert found.verdict() == verdict
+    assert found.table().set_index("arm").loc["model", "mae"] == "1.220 [0.921, 1.532]"
+    error = (load_dataset("sample").head(24)["label"] - found.record["predictions"]["arms"]["model"]).abs().mean()
+    assert error == pytest.approx(1.220, abs=1e-3)
+
+
+def test_released_few_shot_draws_say_what_they_said(tmp_path):
+    found = load_result(SAVED / "few-shot.json")
+    assert found.differences()["pearson"].item().startswith("+0.067 [-0.179, +0.313]")
+    assert found.table().set_index("arm").loc["with paraphrases", "spearman"].startswith("0.779")
+    found.save(tmp_path / "again.json")
+    assert load_result(tmp_path / "again.json") == found
 
 
 @pytest.mark.parametrize("kind", [SimilarityModel, PromptModel])
@@ -104,21 +133,20 @@ def leaves(value, path=""):
 
 
 def assert_sums_up_as_stored(study, folder, copy):
-    ours, stored = (leaves(vars(each)) for each in (summarise(study, copy), load_summary(study.name, folder)))
-    assert list(ours) == list(stored), study.name
+    ours, stored = (leaves(each.record) for each in (summarise(study, copy), load_summary(study.name, folder)))
+    assert ours.keys() == stored.keys(), study.name
     for path, leaf in stored.items():
         # Six digits are stored. Where two arms tie in a resample, the CPU's rounding moves the p-value.
         slack = 0.02 if path.endswith("/p") else 1e-9
         assert ours[path] == (pytest.approx(leaf, rel=2e-5, abs=slack) if isinstance(leaf, float) else leaf), path
 
 
-def test_a_released_study_is_found_and_sums_up_as_it_did(version_1, monkeypatch, tmp_path):
+def test_a_released_study_is_found_and_sums_up_as_it_did(monkeypatch, tmp_path):
     stored = load_summary("tiny", TINY)
     about, (comparison,) = stored.cell("sample", "model")["model"], stored.comparisons
     monkeypatch.setattr(_runner, "locate", lambda name: (name, about["backbone"]["revision"]))
-    model = SimilarityModel(
-        backbone="toy", recipe="paper", alignment=False, retrieval=False, settings=about["settings"]
-    )
+    settings = {"epochs": 1, "folds": 1, "learning_rate": 1e-3, "max_length": 256}
+    model = SimilarityModel(backbone="toy", recipe="paper", alignment=False, retrieval=False, settings=settings)
     arms = {"model": model, "spelling": Baseline("spelling cosine")}
     study = Study("tiny", {"sample": SAMPLE}, arms, comparisons={comparison["name"]: comparison["arms"]})
     assert {run_file(TINY, run) for run in plan(study)} == set(TINY.glob("runs/*"))
@@ -127,27 +155,27 @@ def test_a_released_study_is_found_and_sums_up_as_it_did(version_1, monkeypatch,
 
 @pytest.fixture(scope="module")
 def studies(open_data):
-    "Every study that has a summary in data/results: the papers', and those of the notebooks on our recipes."
+    "Every study that has runs in data/results: the papers', and those of the notebooks on our recipes."
     (notebook,) = ROOT.glob("nbs/reference/study/*_recipe_studies.ipynb")
     names = run_cells(takewhile(lambda source: "EARA_RERUN" not in source, code_cells(notebook)))
     with pytest.MonkeyPatch.context() as patch:  # the vectors are no part of a key, and take minutes
         patch.setattr(_index, "embed", lambda backbone, sentences, *rest: np.ones((len(sentences), 1), np.float32))
         variants = names["variants"](build_index("pubmedqa"))
-    (notebook,) = ROOT.glob("nbs/reference/study/*_inference_studies.ipynb")
-    more = run_cells(takewhile(lambda source: "EARA_RERUN" not in source, code_cells(notebook)))
-    papers = [
-        build_study(name, Options("cpu", verbose=False)) for name in CATALOGUE if load_summary(name, RESULTS).cells
-    ]
-    return {study.name: study for study in [*names["studies"], variants, *more["studies"](more["unrelated"]), *papers]}
+    stored = [name for name in CATALOGUE if name in UNFINISHED or load_summary(name, RESULTS).cells]
+    papers = [build_study(name, Options("cpu", verbose=False)) for name in stored]
+    inference = names["inference_studies"](names["unrelated"])
+    return {study.name: study for study in [*names["studies"], variants, *inference, *papers]}
 
 
 @pytest.mark.slow
 def test_our_results_are_the_planned_runs_and_sum_up_as_stored(studies, tmp_path):
-    planned = {run_file(RESULTS, run) for study in studies.values() for run in plan(study)}
-    assert planned == set(RESULTS.glob("runs/*"))
+    planned = {name: {run.key for run in plan(study)} for name, study in studies.items()}
+    stored = {file.stem for file in RESULTS.glob("runs/*")}
+    assert stored <= set().union(*planned.values())
     shutil.copytree(RESULTS / "runs", tmp_path / "runs")
-    for study in studies.values():
-        assert_sums_up_as_stored(study, RESULTS, tmp_path)
+    for name in studies.keys() - UNFINISHED:
+        assert planned[name] <= stored, name
+        assert_sums_up_as_stored(studies[name], RESULTS, tmp_path)
 
 
 @pytest.mark.slow
@@ -163,7 +191,7 @@ def test_our_results_are_the_planned_runs_and_sum_up_as_stored(studies, tmp_path
     ],
 )
 def test_a_stored_run_comes_out_the_same(studies, study, set, arm):
-    "If it does not, and the change was meant, raise the method's number in `METHOD_VERSIONS` and make its runs again."
+    "If it does not, and the change was meant, raise the recipe's number in `METHOD_VERSIONS` and make its runs again."
     (run,) = plan(studies[study], {"set": [set], "arm": [arm], "seed": [0]})
     stored = json.loads(run_file(RESULTS, run).read_text())["test"]["prediction"]
     assert np.std(stored) > 0.02

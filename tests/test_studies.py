@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 import time
-from argparse import ArgumentParser
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -14,35 +13,41 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
+from sklearn.base import clone
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset
 from eara_nb.data import _metrics
 from eara_nb.data._files import Cache
-from eara_nb.study import _protocols
-from eara_nb.study._baselines import Baseline
+from eara_nb.engine._toys import toy_checkpoint
+from eara_nb.study import (
+    Baseline,
+    Draws,
+    Holdout,
+    OutOfFold,
+    Search,
+    Study,
+    _protocols,
+    load_result,
+    run_study,
+    summarise,
+)
 from eara_nb.study._catalogue import CATALOGUE, GATED, Options, build_study
-from eara_nb.study._protocols import Draws, Holdout, OutOfFold
-from eara_nb.study._runner import Probe, Search, Study, made_from, plan, run_file, run_study
-from eara_nb.study._summaries import class_measures, load_summary, score_measures, summarise
+from eara_nb.study._runner import Probe, made_from, plan, run_file
+from eara_nb.study._summaries import load_summary
 from eara_nb.study._verdicts import verdict
-from eara_nb.tools._reproduce import add_reproduce_arguments, reproduce_command
+from eara_nb.tools._cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pairs were cut", "ignore:The labels of")
 SEEDED = settings(derandomize=True, deadline=None, max_examples=25)
 COLUMNS = ["sentence1", "sentence2", "label"]
 SCORES, CLASSES = (load_dataset(name)[COLUMNS] for name in ("sample", "sample-nli"))
 LINE = Study("line", {"sample": OutOfFold(SCORES.head(20), 2)}, {"line": Baseline("spelling cosine", line=True)})
-PROGRAM = """
-from argparse import ArgumentParser
-from eara_nb.tools._reproduce import add_reproduce_arguments, reproduce_command
-add_reproduce_arguments(parser := ArgumentParser())
-reproduce_command(parser.parse_args())
-"""
+PROGRAM = "import sys; from eara_nb.tools._cli import main; sys.exit(main())"
 
 
 def reproduce(*args):
-    add_reproduce_arguments(parser := ArgumentParser())
-    reproduce_command(parser.parse_args([*map(str, args), "--quiet"]))
+    assert main(["reproduce", *map(str, args), "--quiet"]) == 0
 
 
 def plain_model(toy, **settings):
@@ -67,15 +72,6 @@ def test_no_row_has_two_roles(count, k, seed, test, validation):
 
 
 @SEEDED
-@given(st.integers(0, 999))
-def test_a_resample_measures_as_the_plain_metrics_do(seed):
-    rng = np.random.default_rng(seed)
-    (gold, guess), resamples = rng.integers(4, size=(2, 30)), rng.integers(30, size=(3, 30))
-    for name, measure in (score_measures(gold * 1.0, guess * 1.0) | class_measures(gold, guess)).items():
-        assert np.allclose(measure(resamples), [getattr(_metrics, name)(gold[rows], guess[rows]) for rows in resamples])
-
-
-@SEEDED
 @given(st.floats(-1, 1), st.floats(0.001, 1), st.floats(0, 1), st.none() | st.floats(-1, 1))
 def test_a_wider_interval_never_decides_more(middle, width, more, claimed):
     narrow, wide = (verdict({"interval": (middle - w, middle + w)}, claimed) for w in (width, width + more))
@@ -97,6 +93,63 @@ def test_a_search_chooses_on_validation_even_against_the_test(toy, tmp_path):
     cell = summarise(study, tmp_path).cell("sample", "searched")
     assert len(set(on_test.values())) == 3 and cell["chosen"] == [{"learning_rate": min(on_test, key=on_test.get)}]
     assert cell["metrics"]["pearson"]["value"] == pytest.approx(min(on_test.values()), abs=1e-5)
+
+
+def test_without_validation_pairs_a_search_chooses_on_the_models_own_folds(toy, tmp_path):
+    model, lengths = SimilarityModel(backbone=toy, retrieval=False, settings={"epochs": 0}, verbose=False), [16, 400]
+    protocol = Holdout(SCORES[:30], SCORES[30:40])
+    study = Study("search", {"sample": protocol}, {"searched": Search(model, {"max_length": lengths})})
+    run_study(study, tmp_path, verbose=False)
+    fits = {n: clone(model).set_params(settings={"epochs": 0, "max_length": n}).fit(SCORES[:30]) for n in lengths}
+    figures = {n: fit.about_["held_out"]["pearson"] for n, fit in fits.items()}
+    for order in (lengths, lengths[::-1]):
+        searched = replace(study, arms={"searched": Search(model, {"max_length": order})})
+        assert summarise(searched, tmp_path).cells[0]["chosen"] == [{"max_length": max(figures, key=figures.get)}]
+
+
+def test_cross_validating_two_models_equals_a_study_of_them(toy, tmp_path):
+    models, pairs = {"mine": plain_model(toy, learning_rate=1e-3), "plain": plain_model(toy)}, SCORES[:24]
+    pairs = pairs[pairs["sentence1"].str.len() + pairs["sentence2"].str.len() < 190]  # the toy reads these whole
+    found = cross_validate(models, pairs, folds=2)
+    study = Study("same", {"sample": OutOfFold(pairs, 2)}, models, comparisons={"mine minus plain": ("mine", "plain")})
+    run_study(study, tmp_path, verbose=False)
+    columns = ["name", "pearson", "spearman", "mae"]
+    assert found.differences()[columns].equals(summarise(study, tmp_path).differences()[columns])
+    r = {
+        name: stats.pearsonr(pairs["label"], each).statistic
+        for name, each in found.record["predictions"]["arms"].items()
+    }
+    assert found.differences()["pearson"].item().startswith(f"{r['mine'] - r['plain']:+.3f} [")
+    found.save(tmp_path / "cv.json")
+    assert load_result(tmp_path / "cv.json") == found
+
+
+def test_a_pair_that_one_model_cannot_answer_is_left_out_for_both(toy):
+    pairs = SCORES[:20].copy()
+    pairs.loc[3, "sentence1"] = "No fever. " * 40
+    models = {"long": plain_model(toy, max_length=500, epochs=0), "short": plain_model(toy, max_length=300, epochs=0)}
+    found = cross_validate(models, pairs, folds=2)
+    answers = pd.DataFrame(found.record["predictions"]["arms"])
+    assert answers["long"].notna().all() and answers["short"].isna().tolist() == [row == 3 for row in range(20)]
+    error = (answers["long"] - pairs["label"]).drop(3).abs().mean()
+    assert found.cells[0]["metrics"]["mae"]["value"] == pytest.approx(error, abs=1e-4)
+    assert {cell["n"] for cell in found.cells} == {19} and "1 pairs got no answer" in found.verdict()
+
+
+@pytest.mark.parametrize(("models", "message"), [({}, "no model"), ({"majority": SimilarityModel()}, "a baseline")])
+def test_models_that_cannot_be_compared_are_refused(models, message, no_training):
+    with pytest.raises(InputError, match=message):
+        cross_validate(models, SCORES[:40])
+
+
+def test_few_shot_takes_the_frozen_recipe(tmp_path):
+    judge = toy_checkpoint(tmp_path / "judge", "deberta-v2", classes=("entailment", "neutral", "contradiction"))
+    model, test = PromptModel(backbone=judge, settings={"max_length": 400}, verbose=False), CLASSES[40:52]
+    found = few_shot(model, CLASSES[:40], test, k=9, seeds=2)
+    each = [(test["label"] == draw["arms"]["with paraphrases"]).mean() for draw in found.record["predictions"]]
+    assert found.cell("", "with paraphrases")["metrics"]["accuracy"]["seeds"] == pytest.approx(each, abs=1e-5)
+    found.save(tmp_path / "few.json")
+    assert load_result(tmp_path / "few.json") == found
 
 
 def test_classes_keep_their_probabilities_and_no_text_or_label(toy, tmp_path):
@@ -137,8 +190,9 @@ def test_a_bad_arm_is_refused_before_any_run(toy, tmp_path):
         *((cross_validate, {name: True}) for name in ("group", "checkpoints", "cache")),
         *((few_shot, {"seeds": value}) for value in (True, 2.5, "10", None, [0, 1.5], [True])),
         *((few_shot, {name: True}) for name in ("k", "baseline", "checkpoints")),
-        *((few_shot, {"per_class": value}) for value in ("no", 8, len)),
+        *((few_shot, {"per_class": value}) for value in ("no", 8, len, 1, None)),
         *((each, {"model": value}) for each in (cross_validate, few_shot) for value in (SimilarityModel, "model")),
+        (cross_validate, {"model": {"mine": "model"}}),
     ],
 )
 def test_an_argument_of_the_wrong_kind_is_refused(function, arguments, no_training):
@@ -217,7 +271,7 @@ def test_every_study_runs_and_every_claim_gets_a_finding(invented_data, toy):
     assert all(load_summary(name, out).cells for name in CATALOGUE) and not list(out.glob("report/*verdicts*"))
     reproduce("--redraw", "--size", "cpu", "--out", out)
     endings = pd.Series([file.suffix for file in (out / "report").iterdir()]).value_counts().to_dict()
-    assert endings == {".md": 13, ".csv": 13, ".tex": 13, ".png": 8, ".pdf": 8}
+    assert endings == {".md": 13, ".csv": 13, ".tex": 13, ".png": 7, ".pdf": 7}
     table = pd.read_csv(out / "report/both-verdicts.csv")
     assert "direct" not in set(table["evidence"])  # a toy is none of the papers' backbones
     unjudged = set(table["claim"]) - set(table.query("evidence == 'stand-in'")["claim"])
@@ -236,7 +290,7 @@ def test_killed_and_shared_equals_unbroken_on_workers(toy, tmp_path):
     study = ["eara-masking", "--data", str(tmp_path / "own.csv"), "--backbone", toy]
     reproduce(*study, "--out", tmp_path / "whole", "--workers", 2)
 
-    command = [sys.executable, "-c", PROGRAM, *study, "--quiet", "--out", str(tmp_path / "broken")]
+    command = [sys.executable, "-c", PROGRAM, "reproduce", *study, "--quiet", "--out", str(tmp_path / "broken")]
     with subprocess.Popen(command) as victim:
         while victim.poll() is None and not list(tmp_path.glob("broken/runs/*.json")):
             time.sleep(0.02)

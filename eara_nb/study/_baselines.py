@@ -8,7 +8,7 @@ __all__ = ['Baseline', 'checkup_items', 'check_up', 'check_up_beside_backbone', 
 # %% ../../nbs/reference/study/02_baselines.ipynb #b39ba78c
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from scipy.stats import binomtest
 from sklearn.base import BaseEstimator
 from sklearn.linear_model import LinearRegression
 
-from ..data._errors import InputError, PathLike, check_switches
+from ..data._errors import InputError, PathLike, Switch, check_arguments
 from ..data._files import Cache, bundled
 from ..data._metrics import Floats
 from ..data._pairs import as_pairs, numeric_labels
@@ -36,7 +36,6 @@ from ..engine._networks import texts_of
 from ..models._estimators import Model, SimilarityModel, result_of
 from ..models._evaluation import at_hand, untrained_scores
 from ..models._recipe import SIMILARITY_MODEL
-from ._protocols import check_kind
 
 # %% ../../nbs/reference/study/02_baselines.ipynb #1c419bff
 def _sentences(*tables: pd.DataFrame) -> list[str]:
@@ -83,8 +82,8 @@ class Baseline(BaseEstimator):  # type: ignore[misc]
         self,
         kind: str = "embedding cosine",
         *,
-        line: bool = False,
-        backbone: PathLike | None = None,
+        line: Switch = False,
+        backbone: Annotated[PathLike | None, "a checkpoint's name or folder"] = None,
         device: str | None = None,
     ) -> None:
         self.kind, self.line, self.backbone, self.device = kind, line, backbone, device
@@ -93,8 +92,7 @@ class Baseline(BaseEstimator):  # type: ignore[misc]
         "Refuse arguments and pairs that `fit` could not use."
         if self.kind not in _KINDS:
             raise InputError(f"There is no baseline {self.kind!r}. Choose from: {', '.join(_KINDS)}.")
-        check_switches(line=self.line)
-        check_kind("a path", backbone=self.backbone)
+        check_arguments(Baseline.__init__, line=self.line, backbone=self.backbone)
         if self.kind != "majority":
             numeric_labels(pairs)
 
@@ -103,6 +101,10 @@ class Baseline(BaseEstimator):  # type: ignore[misc]
         if self.kind in ("majority", "spelling cosine", "length ratio"):
             return None
         return self.backbone or (SIMILARITY_MODEL if self.kind == "untrained" else SENTENCE_MODEL)
+
+    def untrained(self) -> SimilarityModel | None:
+        "The model that it stands for, if any."
+        return SimilarityModel(backbone=self.checkpoint()) if self.kind == "untrained" else None
 
     def fit(self, pairs: pd.DataFrame, **unused: object) -> Self:
         "Note the training pairs. Validation pairs are of no use to a baseline."

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['GATED', 'MINILM', 'BERT', 'BIOBERT', 'BLUEBERT', 'EARA', 'NO_RETRIEVAL', 'NO_ALIGNMENT', 'NEITHER', 'PARTS',
            'SPELLING', 'FIRST_READING', 'BEST_READING', 'READINGS', 'MASKED', 'RANDOM', 'SHUFFLED', 'FINE_TUNING',
-           'SIZES', 'THRESHOLDS', 'WIKTIONARY', 'WRONG', 'ABLE', 'CATALOGUE', 'Options', 'GatedError', 'Entry',
-           'build_study']
+           'SIZES', 'WIKTIONARY', 'WRONG', 'ABLE', 'CATALOGUE', 'Options', 'GatedError', 'Entry', 'build_study']
 
 # %% ../../nbs/reference/study/06_catalogue.ipynb #6a70c954
 import math
@@ -284,12 +283,27 @@ def _controls(options: Options) -> Study:
         settings={name: {"epochs": 3, "batch_size": 10} for name in second if options.size == "cpu"},
     )
 
+# %% ../../nbs/reference/study/06_catalogue.ipynb #ecdb874a
+def _whole(options: Options) -> Study:
+    name, pairs, _ = _pairs("biosses", options)
+    model = with_settings(_eara_model(options, "biosses"), folds=1, **READINGS[BEST_READING])
+    folds = OutOfFold(some_rows(pairs, options.by_size(100, None, None)), options.by_size(2, 5, 5))
+    return Study(
+        name,
+        {name: folds} | ({} if options.data else _eara_set(options, "ebmsass")),
+        {NEITHER: _plain(model), EARA: model},
+        seeds=range(options.by_size(1, 3, 3)),
+        backbones=options.backbones or options.by_size([MINILM], [BERT], [BERT]),
+        comparisons={"both parts": (EARA, NEITHER)},
+        probes={"entities": ENTITIES, "twenty": TWENTY},
+    )
+
 # %% ../../nbs/reference/study/06_catalogue.ipynb #2075c486
 FINE_TUNING, SIZES = "plain fine-tuning", (16, 32, 64, 128, 256)
 
 
-def _glossary(options: Options, threshold: float | None = None) -> Glossary:
-    return Glossary(wiktionary=options.wiktionary, defaults=options.wiktionary is None, threshold=threshold)
+def _glossary(options: Options) -> Glossary:
+    return Glossary(wiktionary=options.wiktionary, defaults=options.wiktionary is None)
 
 
 def _prompt_arms(options: Options, train: pd.DataFrame, schedule: dict[str, Any]) -> dict[str, Estimator]:
@@ -350,24 +364,6 @@ def _larger(options: Options, name: str) -> Study:
         sets={f"{name} {k}": Holdout(some_rows(train, k), test) for k in sizes},
         arms=_prompt_arms(options, train, {"epochs": options.by_size(1, 3, 5), "validate_every": None}),
         seeds=range(options.by_size(1, 1, 10)),
-        settings={},
-    )
-
-# %% ../../nbs/reference/study/06_catalogue.ipynb #a79ba19a
-THRESHOLDS = (0.3, 1, 3, 10, 30)
-
-
-def _rarity(options: Options) -> Study:
-    few = _few_shot(options, "ebmsass")
-    name, model = list(few.sets)[: options.by_size(1, 2, 2)][-1], few.arms[PLAIN]  # 32 labels, if there are enough
-    assert isinstance(model, PromptModel)
-    arms = {f"{rate:g}": variant(model, paraphrases=_glossary(options, rate)) for rate in THRESHOLDS}
-    return replace(
-        few,
-        sets={name: few.sets[name]},
-        arms={PLAIN: model, **arms},
-        seeds=range(options.by_size(2, 3, 10)),
-        comparisons={arm: (arm, PLAIN) for arm in arms},
         settings={},
     )
 
@@ -437,6 +433,7 @@ class Entry(NamedTuple):
 CATALOGUE = {
     "eara-readings": Entry("which reading of EARA does best, out of fold on BIOSSES", _readings),
     "eara-controls": Entry("that reading beside its controls, on BIOSSES and EBMSASS", _controls),
+    "eara-whole": Entry("that reading against plain BERT, with every layer trained", _whole),
     "eara-search": Entry("that reading with λ and the aligned head searched", _search),
     "prompts-terms": Entry(
         "paraphrases and their control, on pairs of terms", partial(_terms, sizes=SIZES, backbone=MASKED_MODEL)
@@ -459,7 +456,6 @@ CATALOGUE = {
     "prompts-ebmsass": Entry("the same on EBMSASS, with plain fine-tuning", partial(_few_shot, name="ebmsass")),
     "eara-masking": Entry("Section 5.3: entities hidden in training", _masking),
     "eara-heads": Entry("Figure 7b: which heads are aligned", _which_heads),
-    "prompts-rarity": Entry("a sweep of the rarity threshold", _rarity),
     "prompts-larger": Entry("Table 4: larger training sets, on HealthVer", partial(_larger, name="healthver")),
     "eara-n2c2": Entry("gated: EARA's tables and figures on n2c2 2019", partial(_ablation, name="n2c2")),
     "prompts-mednli": Entry("gated: Tables 1, 2 and 5 on MedNLI", partial(_few_shot, name="mednli")),

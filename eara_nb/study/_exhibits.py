@@ -115,7 +115,7 @@ def _used(group: Group) -> str:
             f"{settings['steps']} steps" if settings["steps"] else f"{settings['epochs']} epochs",
             "settings searched on validation" if cell["chosen"] else fixed.format(**settings),
         ]
-    if model.get("retriever"):
+    if model.get("corpus"):
         facts.append(f"a corpus of {model['corpus']['sentences']} sentences")
         facts += ["a second encoder"] * (settings.get("retrieved_score") == "second")
     return f"{', '.join(group.place)} ({', '.join(facts)})"

@@ -7,7 +7,7 @@ __all__ = ['ARMS', 'BOTH', 'CLINICAL', 'IN_DOMAIN', 'OUT_OF_DOMAIN', 'MASKING', 
            'SET_SIZES', 'FEW_SHOT', 'LARGER', 'ABLATIONS', 'FEW_SHOT_STUDIES', 'LARGER_STUDIES', 'EXHIBITS',
            'published_gains', 'in_domain', 'ablation', 'out_of_domain', 'published_work', 'misses', 'masking',
            'readings', 'controls', 'misses_by_entities', 'attention', 'embeddings', 'layers', 'heads', 'series',
-           'measures', 'few_labels', 'more_labels', 'set_sizes', 'flipped_cases', 'learning_curves', 'rarity']
+           'measures', 'few_labels', 'more_labels', 'set_sizes', 'flipped_cases', 'learning_curves']
 
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #fddb1434
 import math
@@ -465,22 +465,9 @@ def learning_curves(results: Results) -> Picture:
     note = f"Bars are one standard deviation over the draws. {_series_used(found)}"
     return Picture("Prompts: learning curves", panels, note)
 
-# %% ../../nbs/reference/study/08_paper_exhibits.ipynb #12398746
-def rarity(results: Results) -> Picture:
-    "The sweep of the rarity threshold."
-
-    def draw(group: Group, axis: Axes) -> None:
-        arms = [arm for arm in group.cells if arm != PLAIN]
-        axis.axhline(0, color="black", linewidth=0.8)
-        curves(axis, {metric: [group.get(f"gain from {arm}", metric) for arm in arms] for metric in measures(group)})
-        ticks(axis, arms, "a word is rare under this many per million", "gain over no paraphrases")
-
-    note = "Bars are 95% intervals over the draws and the test pairs. The paper has no such sweep."
-    return _picture("Prompts: the rarity threshold", groups(results, ["prompts-rarity"]), draw, note)
-
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #449f17d7
 EXHIBITS: dict[str, list[Callable[[Results], Table | Picture]]] = {
     "eara": [in_domain, out_of_domain, published_work, ablation, misses, masking, misses_by_entities, attention,
              embeddings, layers, heads, readings, controls],
-    "prompts": [few_labels, set_sizes, more_labels, flipped_cases, learning_curves, rarity],
+    "prompts": [few_labels, set_sizes, more_labels, flipped_cases, learning_curves],
 }  # fmt: skip

@@ -21,7 +21,7 @@ from sklearn.manifold import TSNE
 from torch import Tensor
 
 from ..data._files import Cache
-from ..data._metrics import Floats
+from ..data._metrics import Floats, Measure, mean_of, score_measures
 from ..eara._matrix import FIRST_ENTITY, PAPER_TYPES, SEPARATOR, START, entity_matrix, target_attention
 from ..engine._forward import AttentionHook, Batch, encode, layer_means
 from ..engine._jobs import start_job
@@ -30,7 +30,7 @@ from ..engine._networks import Network, Pair, Reader, texts_of
 from ..models._estimators import SimilarityModel, plan_of, result_of
 from ._protocols import Split, some_rows
 from ._runner import Probe
-from ._summaries import Measure, Trial, mean_of, score_measures
+from ._summaries import Trial
 from ..words._glossary import Glossary
 from ..words._tagger import default_tagger
 
@@ -134,8 +134,8 @@ def _example_attention(networks: Sequence[Network], reader: Reader) -> dict[str,
 
 # %% ../../nbs/reference/study/17_probes.ipynb #c87b1455
 def _look_inside(model: SimilarityModel, split: Split) -> dict[str, Any]:
-    networks, train = model.result_.networks, some_rows(split.train, 500)
-    reader = Reader(model.result_.reader.vocabulary, default_tagger(), all_types=False)
+    networks, train = result_of(model).networks, some_rows(split.train, 500)
+    reader = Reader(result_of(model).reader.vocabulary, default_tagger(), all_types=False)
     seen = [_activations(networks, pair) for pair in reader.pairs(texts_of(pd.concat([train, split.test])))]
     states, size = np.stack([each.states for each in seen], 1).astype(float), len(train)  # (layers, pairs, width)
     ridge, last = RidgeCV(np.logspace(-2, 5, 8)), states[-1]

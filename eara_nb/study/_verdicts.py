@@ -17,12 +17,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ..data._metrics import luck, over_draws
 from . import _paper_exhibits as paper
 from ._catalogue import EARA, NEITHER, SIZES
 from ._cross_validation import EXPLAINED, PLAIN
 from ._exhibits import NOT_RUN, Estimate, Group, Picture, Results, Table, groups
 from ._paper_exhibits import BOTH, measures, series
-from ._summaries import figure_text, luck, over_draws
+from ._summaries import figure_text
 
 # %% ../../nbs/reference/study/09_verdicts.ipynb #e973ee70
 HELD, SMALLER, NOT_HELD, NOISY = "held", "smaller than claimed", "not held", "too noisy to tell"

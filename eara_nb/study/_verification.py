@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.stats import bootstrap
 from sklearn.feature_extraction.text import CountVectorizer
 
 from ..data._errors import PathLike
 from ..data._files import read_record, write_record
-from ..data._metrics import Floats, macro_f1
+from ..data._metrics import Floats, interval_of, macro_f1, resampled
 from ..eara._retriever import Vectors
 from ..engine._labels import usual_word
 from ..meaning._verify import Evidence, best_sentences, passages_of, verdicts_of
@@ -54,12 +53,11 @@ def _figure(measure: Callable[[NDArray[np.intp]], float], groups: "pd.Series[str
     "`measure` of all the rows, with its 95% interval over draws of `groups`."
     members = [np.flatnonzero(groups == name) for name in groups.unique()]
 
-    def of_draw(drawn: Any) -> float:
+    def of_draw(drawn: NDArray[np.intp]) -> float:
         return measure(np.concatenate([members[i] for i in drawn]))
 
-    every = np.arange(len(members))
-    found = bootstrap((every,), of_draw, n_resamples=1000, vectorized=False, method="percentile", rng=0)
-    return {"value": of_draw(every), "interval": list(map(float, found.confidence_interval))}
+    values = resampled(partial(np.apply_along_axis, of_draw, -1), len(members))
+    return {"value": float(values[0]), "interval": interval_of(values)}
 
 
 def _mean(values: Floats, groups: "pd.Series[str]") -> dict[str, Any]:
