@@ -126,7 +126,7 @@ def test_cross_validating_two_models_equals_a_study_of_them(toy, tmp_path):
 
 def test_a_pair_that_one_model_cannot_answer_is_left_out_for_both(toy):
     pairs = SCORES[:20].copy()
-    pairs.loc[3, "sentence1"] = "No fever. " * 40
+    pairs.loc[3, "sentence1"] = "No fever. " * 110
     models = {"long": plain_model(toy, max_length=500, epochs=0), "short": plain_model(toy, max_length=300, epochs=0)}
     found = cross_validate(models, pairs, folds=2)
     answers = pd.DataFrame(found.record["predictions"]["arms"])

@@ -128,7 +128,7 @@ class SummaryRecord(TypedDict):
 # %% ../../nbs/reference/store/04_runs.ipynb #f801c47b
 class _Data(TypedDict):
     sha256: str
-    unanswered: int  # so many predictions are in no figure
+    unanswered: int  # so many pairs are in no figure
     baselines: list[str]  # the arms that needed no training
 
 
@@ -195,7 +195,7 @@ def _few_shot_2(old: Mapping[str, Any]) -> dict[str, Any]:
         metrics = {name: over_draws(each) | {"p": None, "seeds": each} for name, each in values[arm].items()}
         cells.append(entry | {"arm": arm, "n": report["n"], "metrics": metrics})
     gains = {name: over_draws(values[arms[0]][name] - each) for name, each in values[arms[1]].items()}
-    unanswered = sum(draw.get("unanswered", 0) for draw in draws)
+    unanswered = max(draw.get("unanswered", 0) for draw in draws)
     predictions = [
         {"seed": draw["seed"], "id": draw["predictions"]["id"], "arms": {arm: draw["predictions"][arm] for arm in arms}}
         for draw in draws

@@ -73,7 +73,7 @@ class _Outcome(NamedTuple):
     trials: dict[str, Trial]  # of the models, and then of the baselines
     answers: dict[str, list[Any]]  # of the models, with None where `predict` would give none
     described: dict[str, Any]
-    unanswered: int
+    unanswered: set[Any]  # the index of each pair that was left out
 
 
 def _perform(run: Run, checkpoints: PathLike | None) -> RunRecord:
@@ -109,7 +109,9 @@ def _try(
     for name, guesses in arms.items():
         labels = abouts[name]["labels"] if name in models else classes
         trials[name] = Trial(test.iloc[rows], labels, {"prediction": np.array([guesses[i] for i in rows])})
-    return _Outcome(trials, answers, {name: describe(each) for name, each in abouts.items()}, len(test) - len(rows))
+    return _Outcome(
+        trials, answers, {name: describe(each) for name, each in abouts.items()}, set(test.index.delete(rows))
+    )
 
 # %% ../../nbs/reference/study/05_cross_validation.ipynb #071c2357
 def _cells(outcomes: Mapping[int, _Outcome]) -> Cells:
@@ -126,7 +128,7 @@ def _record(
     for cell, model in zip(record["cells"], first.described.values(), strict=False):  # the baselines come last
         cell["model"] = model
     baselines = [arm for arm in first.trials if arm not in first.answers]
-    unanswered = sum(outcome.unanswered for outcome in outcomes.values())
+    unanswered = len(set().union(*(outcome.unanswered for outcome in outcomes.values())))
     return record | {"data": {**data, "unanswered": unanswered, "baselines": baselines}}
 
 # %% ../../nbs/reference/study/05_cross_validation.ipynb #5d32a5c2

@@ -168,7 +168,7 @@ INSIDE = Probe(_look_inside, _inside_measures)
 @torch.inference_mode()
 def _both_scores(model: SimilarityModel, split: Split, cache: Cache) -> dict[str, Any]:
     result, texts = result_of(model), texts_of(split.test)
-    if not model.retrieval or model.settings_.retrieved_score == "second":  # that encoder is gone by now
+    if not model.about_["corpus"] or model.settings_.retrieved_score == "second":  # that encoder is gone by now
         return {}
     job = start_job(plan_of(model, split.train), split.test, held=split.train, cache=cache)
     found, _ = retrieve(job)
