@@ -103,4 +103,4 @@ def test_default_recipe_holds_its_figures_on_biosses(open_data):
     from eara_nb import cross_validate
 
     model = SimilarityModel(settings={"epochs": 0}, verbose=False)
-    assert cross_validate(model, load_dataset("biosses")).record["metrics"]["pearson"] > 0.9
+    assert cross_validate(model, load_dataset("biosses")).cell("", "model")["metrics"]["pearson"]["value"] > 0.9

@@ -7,7 +7,8 @@ import pandas as pd
 
 from eara_nb import load_dataset, tag
 from eara_nb.data._corpora import read_corpus
-from eara_nb.data._files import bundled, value_hash
+from eara_nb.data._files import bundled
+from eara_nb.data._versioned import value_hash
 from eara_nb.study._baselines import checkup_items
 
 ITEMS = checkup_items()

@@ -20,7 +20,7 @@ from scipy import stats
 
 from eara_nb import load_dataset, load_model, read_pairs
 from eara_nb.data import _pairs
-from eara_nb.study._cross_validation import CrossValidation
+from eara_nb.study import load_result
 from eara_nb.tools._cli import app, main
 
 EARA = str(Path(sys.executable).with_name("eara"))
@@ -185,24 +185,20 @@ def test_labels_choose_the_method(home):
 def test_cv_record_matches_its_predictions(home):
     record, pairs = json.loads((home / "scores/cv.json").read_text()), read_pairs(home / "scores.csv")
     assert record["predictions"]["id"] == pairs["id"].tolist() and record["predictions"]["fold"] == [0, 1, 2, 3, 4] * 4
-    expected = stats.pearsonr(pairs["label"], record["predictions"]["prediction"]).statistic
-    assert record["metrics"]["pearson"] == pytest.approx(expected, abs=1e-3)
+    expected = stats.pearsonr(pairs["label"], record["predictions"]["arms"]["model"]).statistic
+    assert record["cells"][0]["metrics"]["pearson"]["value"] == pytest.approx(expected, abs=1e-3)
 
     record, pairs = json.loads((home / "classes/cv.json").read_text()), read_pairs(home / "classes.csv")
-    assert record["metrics"]["accuracy"] == np.mean(pairs["label"] == record["predictions"]["prediction"])
+    right = np.mean(pairs["label"] == record["predictions"]["arms"]["model"])
+    assert record["cells"][0]["metrics"]["accuracy"]["value"] == pytest.approx(right, abs=1e-4)
     assert pairs.assign(fold=record["predictions"]["fold"]).groupby("group")["fold"].nunique().max() == 1
 
 
 @pytest.mark.parametrize("name", ["scores", "classes"])
-def test_cv_ends_with_a_verdict_that_an_older_record_gives_too(home, name):
-    record = json.loads((home / name / "cv.json").read_text())
-    assert (
-        record["version"] == 1
-        and f"\n{CrossValidation(record).verdict()}\n```" in (home / name / "README.md").read_text()
-    )
-    for part in ("gains", "baselines"):  # as the first release wrote it
-        record[part].pop("the same model, untrained", None)
-    assert "the best baseline" in CrossValidation(record).verdict() and len(CrossValidation(record).table()) > 1
+def test_the_card_ends_with_the_verdict_of_its_cv(home, name):
+    verdict = load_result(home / name / "cv.json").verdict()
+    assert re.search("better|worse|too few", verdict.lower())
+    assert (home / name / "README.md").read_text().endswith(f"\n{verdict}\n```\n")
 
 
 @pytest.mark.parametrize("name", ["scores", pytest.param("classes", marks=pytest.mark.slow)])

@@ -13,7 +13,7 @@ import pytest
 from mishaps import needs_fork, start
 
 from eara_nb import InputError, load_dataset
-from eara_nb.data._files import hash_files
+from eara_nb.data._versioned import hash_files
 from eara_nb.engine import _cluster, _index
 from eara_nb.study._runner import Run
 from eara_nb.tools import _reproduce

@@ -11,10 +11,10 @@ import pytest
 from eara_nb.data import _datasets
 from eara_nb.data._corpora import read_corpus
 from eara_nb.data._datasets import load_dataset
-from eara_nb.data._files import value_hash
 from eara_nb.data._pairs import read_pairs
 from eara_nb.data._sentences import split_sentences
 from eara_nb.data._splits import _sentence_groups, folds
+from eara_nb.data._versioned import value_hash
 
 NAMES = ["sentence1", "sentence2", "label"]
 TABS = {"sep": "\t", "quoting": csv.QUOTE_NONE}

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from mishaps import SEEDS, finish, kill, needs_fork, start
 
 from eara_nb import InputError, SimilarityModel, build_index, load_dataset, read_corpus
-from eara_nb.data._files import file_hash, hash_files, unfinished, value_hash, working_in
+from eara_nb.data._versioned import file_hash, hash_files, value_hash
+from eara_nb.data._work import unfinished, working_in
 from eara_nb.eara._retriever import top_k
 from eara_nb.engine import _index
 from eara_nb.engine._backbones import _read, load_backbone

@@ -66,8 +66,8 @@ def xmi(path, toys):
     )
 
 
-def saved(kind, pairs):
-    return lambda path, toys: kind(settings={"epochs": 0}, verbose=False).fit(pairs).save(path)
+def saved(kind, pairs, **settings):
+    return lambda path, toys: kind(settings=settings, verbose=False).fit(pairs).save(path)
 
 
 FURNITURE = {
@@ -87,7 +87,7 @@ FURNITURE = {
     "xmi/": xmi,
     "./biobert-base-cased": lambda path, toys: shutil.copytree(toys["bert"], path),
     "./my-bert": lambda path, toys: shutil.copytree(toys["bert"], path),
-    "model": saved(SimilarityModel, PAIRS),
+    "model": saved(SimilarityModel, PAIRS, epochs=0),
     "classifier": saved(PromptModel, CLASSED),
 }
 

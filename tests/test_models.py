@@ -27,7 +27,7 @@ from eara_nb import (
     load_model,
     match,
 )
-from eara_nb.data._files import Cache
+from eara_nb.data._work import Cache
 from eara_nb.eara import alignment_loss, type_code
 from eara_nb.engine import _forward, _index, _training
 from eara_nb.engine._alignment import regularizer
@@ -345,7 +345,8 @@ def test_cross_validation_tells_alignment_functions_apart(toy, tmp_path):
     def predictions(alignment, folder):
         changes = QUICK | {"folds": 1, "align_weight": 20}
         model = PromptModel(backbone=toy, alignment=alignment, settings=changes, verbose=False)
-        return cross_validate(model, load_dataset("sample").head(16), folds=2, checkpoints=folder).record["metrics"]
+        found = cross_validate(model, load_dataset("sample").head(16), folds=2, checkpoints=folder)
+        return found.record["predictions"]["arms"]["model"]
 
     assert (
         predictions(alignment_loss, tmp_path) != predictions(to_the_start, tmp_path) == predictions(to_the_start, None)

@@ -18,7 +18,8 @@ from sklearn.base import clone
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
 from eara_nb.data import _files
-from eara_nb.data._files import BusyError, hash_files, working_in
+from eara_nb.data._versioned import hash_files
+from eara_nb.data._work import BusyError, working_in
 from eara_nb.eara import alignment_loss
 from eara_nb.engine import _training
 from eara_nb.study._protocols import OutOfFold

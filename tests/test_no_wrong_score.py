@@ -126,17 +126,16 @@ def test_cross_validation_and_few_shot_count_what_they_leave_out(toy, name):
     pairs.loc[3, ["sentence1", "sentence2"]] = LONG
     model = PromptModel(backbone=toy, recipe="tuned", settings={"epochs": 0, "max_length": 400}, verbose=False)
     found = cross_validate(model, pairs, folds=2)
-    predicted, metrics = pd.Series(found.record["predictions"]["prediction"]), found.record["metrics"]
+    predicted, metrics = pd.Series(found.record["predictions"]["arms"]["model"]), found.cell("", "model")["metrics"]
     assert predicted.isna().tolist() == [i == 3 for i in range(24)] and "1 pairs got no answer" in found.verdict()
     gold, predicted = pairs["label"].drop(3), predicted.dropna()
     if name == "sample":
-        assert metrics["mae"] == pytest.approx((gold - predicted).abs().mean())
+        assert metrics["mae"]["value"] == pytest.approx((gold - predicted).abs().mean(), abs=5e-5)  # kept to 4 places
     else:
-        assert metrics["accuracy"] == pytest.approx((gold == predicted).mean())
+        assert metrics["accuracy"]["value"] == pytest.approx((gold == predicted).mean(), abs=5e-5)
     drawn = few_shot(model, load_dataset(name).tail(40), pairs.head(8), k=12, seeds=1)
-    (run,) = drawn.record["runs"]
-    assert run["unanswered"] == 1 and {each["n"] for each in run["metrics"].values()} == {7}
-    assert "unanswered" in drawn.table().to_string()
+    assert drawn.record["data"]["unanswered"] == 1 and {cell["n"] for cell in drawn.cells} == {7}
+    assert "1 pairs got no answer" in drawn.verdict()
 
 
 @pytest.mark.parametrize("kind", ["cross", "classes"])

@@ -17,9 +17,10 @@ import pytest
 from test_record_page import Spelling
 
 from eara_nb import InputError, RecordPage, build_index, load_model, track_changes
-from eara_nb.data._files import atomic_file, atomic_folder, working_in
+from eara_nb.data._files import atomic_file, atomic_folder
 from eara_nb.data._output import outputs, table_output
 from eara_nb.data._tables import read_table
+from eara_nb.data._work import working_in
 from eara_nb.tools._cli import main
 from eara_nb.tools._reproduce import _executor
 

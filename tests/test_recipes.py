@@ -138,7 +138,7 @@ ARGUMENTS = {
     "fast": True,
     "verbose": False,
 }
-NOT_READ_WHEN_FROZEN = ["template", "head_from", "alignment", "tagger"]
+NOT_READ_WHEN_FROZEN = ["template", "head_from", "alignment"]
 
 
 @pytest.mark.parametrize("argument", [*NOT_READ_WHEN_FROZEN, "validation"])

@@ -18,7 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eara_nb import InputError
-from eara_nb.data._files import bundled, value_hash, write_record
+from eara_nb.data._files import bundled
+from eara_nb.data._versioned import value_hash, write_record
 from eara_nb.meaning._track_changes import change_totals, plot_changes, track_changes, tracking
 
 pytestmark = pytest.mark.filterwarnings("ignore:The corpus")

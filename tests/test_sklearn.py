@@ -82,6 +82,6 @@ def test_a_subclass_is_run_through_its_own_methods(toy):
 
     pairs = load_dataset("sample-nli").head(24).drop(columns="group")
     model = Doubtful(backbone=toy, recipe="tuned", settings=QUICK | {"epochs": 0}, verbose=False).fit(pairs)
-    neutral = pytest.approx((pairs["label"] == "neutral").mean())
+    neutral = pytest.approx((pairs["label"] == "neutral").mean(), abs=5e-5)  # a record keeps 4 places
     assert set(model.predict(pairs)) == {"neutral"} and model.evaluate(pairs)["accuracy"] == neutral
-    assert cross_validate(model, pairs, folds=2).record["metrics"]["accuracy"] == neutral
+    assert cross_validate(model, pairs, folds=2).cell("", "model")["metrics"]["accuracy"]["value"] == neutral

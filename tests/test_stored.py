@@ -14,11 +14,11 @@ import pandas as pd
 import pytest
 
 from eara_nb import InputError, SimilarityModel, load_dataset, load_model
-from eara_nb.data._files import working_in
+from eara_nb.data._work import working_in
 from eara_nb.engine._index import load_index
 from eara_nb.store._models import MODEL_VERSION
-from eara_nb.study._runner import RUN_VERSION, read_run
-from eara_nb.study._summaries import SUMMARY_VERSION, load_summary
+from eara_nb.store._runs import RUN_VERSION, SUMMARY_VERSION, read_run
+from eara_nb.study._summaries import load_summary
 
 STORED = Path(__file__).parent / "stored"
 ANSWERS = json.loads((STORED / "answers.json").read_text())

@@ -10,7 +10,7 @@ import pytest
 from notebook_cells import code_cells, run_cells
 
 from eara_nb import PromptModel, SimilarityModel, build_index, load_dataset
-from eara_nb.data._files import Cache
+from eara_nb.data._work import Cache
 from eara_nb.engine import _index
 from eara_nb.engine._toys import toy_checkpoint
 from eara_nb.study import Baseline, Holdout, Study, _runner, load_result, summarise

@@ -18,7 +18,7 @@ from sklearn.base import clone
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset
 from eara_nb.data import _metrics
-from eara_nb.data._files import Cache
+from eara_nb.data._work import Cache
 from eara_nb.engine._toys import toy_checkpoint
 from eara_nb.study import (
     Baseline,

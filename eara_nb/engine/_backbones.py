@@ -21,9 +21,9 @@ from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
 from ..data._errors import InputError, PathLike
-from ..data._files import value_hash
 from ..data._hub_names import check_hub_name
 from ..data._text import notice
+from ..data._versioned import value_hash
 from eara_nb.engine._families import (
     Classifier,
     body_of,

@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 import torch
 
 from ..data._errors import InputError
-from ..data._files import file_hash, value_hash
 from ..data._hub_names import cached, check_hub_name
+from ..data._versioned import file_hash, value_hash
 
 # %% ../../nbs/reference/engine/06_hub.ipynb #a91bfe12
 _opening = RLock()  # transformers patches torch while it builds a model, so only one thread may

@@ -21,11 +21,13 @@ import numpy as np
 import torch
 from pydantic import PositiveInt
 
-from ..data._corpora import CORPORA, read_corpus
+from ..data._corpora import read_corpus
 from ..data._errors import InputError, PathLike, Switch, checked
-from ..data._files import file_hash, unfinished, value_hash
+from ..data._notes import CORPORA
 from ..data._privacy import IN_MEMORY, Sources
 from ..data._text import is_stdin
+from ..data._versioned import file_hash, value_hash
+from ..data._work import unfinished
 from ..eara._retriever import Vectors, check_enough, find_neighbours
 from ._backbones import PREFIX, Backbone, load_backbone
 from ._cluster import connected

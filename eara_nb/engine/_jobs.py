@@ -21,9 +21,10 @@ import torch
 from pydantic import AfterValidator, Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
 from ..data._errors import InputError, PathLike, Switch, check_arguments
-from ..data._files import Cache, Work, value_hash
 from ..data._metrics import Floats
 from ..data._pairs import SENTENCES, pairs_hash
+from ..data._versioned import value_hash
+from ..data._work import Cache, Work
 from ..eara._matrix import CODES, OUTSIDE, PAPER_TYPES, SEPARATOR, START
 from ._alignment import Alignment, regularizer
 from ._backbones import Backbone, load_backbone

@@ -18,10 +18,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ..data._files import Cache
 from ..data._metrics import Floats, pearson
 from ..data._pairs import where
 from ..data._text import notice
+from ..data._work import Cache
 from ..eara._matrix import PAPER_TYPES, TYPES, mark_tokens
 from ._alignment import with_types
 from ._forward import AttentionHook, Encoder, FrozenLayers, send

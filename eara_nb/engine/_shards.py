@@ -22,22 +22,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from ..data._errors import InputError, PathLike
-from eara_nb.data._files import (
-    Draft,
-    Work,
-    atomic_file,
-    check_fields,
-    check_unused,
-    commit,
-    read_record,
-    record_shape,
-    remove,
-    unfinished,
-    value_hash,
-    working_in,
-    write_record,
-)
+from ..data._files import Draft, atomic_file, check_unused, commit, remove
 from ..data._privacy import IN_MEMORY, Sources
+from ..data._versioned import check_fields, read_record, record_shape, value_hash, write_record
+from ..data._work import Work, unfinished, working_in
 from ..eara._retriever import Vectors, apart, check_enough, check_finite, find_neighbours, top_k
 from ._cluster import results
 

@@ -23,10 +23,11 @@ from sklearn.preprocessing import normalize
 from tqdm.auto import tqdm
 
 from ..data._errors import InputError, PathLike, Switch, checked
-from ..data._files import bundled, file_hash, value_hash
+from ..data._files import bundled
 from ..data._metrics import Floats
 from ..data._pairs import as_pairs, where
 from ..data._sentences import BOX
+from ..data._versioned import file_hash, value_hash
 from ..eara._retriever import Vectors
 from ..engine._backbones import Backbone, load_backbone
 from ..engine._embeddings import SENTENCE_MODEL, choose_device, embed

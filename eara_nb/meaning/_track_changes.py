@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 import pandas as pd
 from pydantic import Field
 
-from ..data._errors import InputError, PathLike, Switch, checked
-from ..data._files import working_in
+from ..data._errors import ColumnName, InputError, PathLike, Switch, checked
 from ..data._records import Note, Patient, Size, is_heading, open_records
+from ..data._work import working_in
 from ..eara._retriever import top_k
 from ..engine._cluster import connected
 from ..store._patients import Finding, Findings, each_patient
@@ -223,7 +223,6 @@ class Tracked:
         return self.tables
 
 
-_Column = Annotated[str | None, "a column's name"]
 _Patients = Annotated[int, Field(ge=2)] | Literal[0]
 
 # %% ../../nbs/4_meaning/02_track_changes.ipynb #907d1bac
@@ -231,11 +230,11 @@ _Patients = Annotated[int, Field(ge=2)] | Literal[0]
 @checked
 def tracking(
     notes: Any,
-    group: _Column = None,
-    date: _Column = None,
+    group: ColumnName = None,
+    date: ColumnName = None,
     *,
-    column: _Column = None,
-    id: _Column = None,
+    column: ColumnName = None,
+    id: ColumnName = None,
     day_first: Annotated[bool | None, "True or False, or leave it out"] = None,
     template: Annotated[_Patients | None, "a number of patients from 2, or 0 for none"] = None,
     comparer: Any = None,

@@ -21,10 +21,10 @@ from pydantic import Field, FiniteFloat, NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..data._files import Cache
 from ..data._metrics import Floats
 from ..data._pairs import numeric_labels
 from ..data._text import notice
+from ..data._work import Cache
 from ..eara._matrix import CODES, FIRST_ENTITY
 from ..eara._objective import eara_loss
 from ..engine._forward import AttentionHook, Encoded, Encoder, by_length, encode

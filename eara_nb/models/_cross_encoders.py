@@ -20,10 +20,10 @@ from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..data._errors import InputError
-from ..data._files import Cache
 from ..data._metrics import Floats
 from ..data._pairs import numeric_labels
 from ..data._text import notice
+from ..data._work import Cache
 from ..eara import eara_loss
 from ..engine._backbones import Backbone
 from ..engine._forward import AttentionHook, Encoder, encode_focus

@@ -26,9 +26,9 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from torch import Tensor
 
 from ..data._errors import InputError, PathLike, Switch, check_arguments, checked
-from ..data._files import Cache, working_in
 from ..data._metrics import Floats, accuracy
 from ..data._pairs import as_pairs, where
+from ..data._work import Cache, working_in
 from ..engine._alignment import Regularizer
 from ..engine._index import Corpus
 from ..engine._jobs import Arguments, OwnGlossary, OwnTagger, Plan, changed, start_job

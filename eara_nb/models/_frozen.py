@@ -27,9 +27,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..data._errors import InputError
-from ..data._files import Cache
 from ..data._metrics import Floats
 from ..data._sentences import split_sentences
+from ..data._work import Cache
 from ..engine._backbones import Backbone, load_backbone
 from ..engine._families import Classifier
 from ..engine._forward import Encoder, encode_focus, layer_means
@@ -387,5 +387,5 @@ def restore(saved: Saved) -> FittedFrozen:
 
 
 DEFAULT = Recipe(
-    Settings(max_length=256, explain="bridges"), ("label_words", "companion"), plan, fit, restore, untrained
+    Settings(max_length=256, explain="bridges"), ("label_words", "companion", "tagger"), plan, fit, restore, untrained
 )

@@ -19,9 +19,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..data._errors import PathLike
-from ..data._files import Cache
 from ..data._metrics import Floats, class_report, score_report
 from ..data._pairs import as_pairs, pairs_hash
+from ..data._work import Cache
 from ..engine._few_bits import sped_up
 from ..engine._index import Index
 from ..engine._jobs import Arguments, Job, Plan, Settings, resources_of

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data._files import Cache
 from ..data._metrics import Floats
+from ..data._work import Cache
 from ..engine._forward import AttentionHook, Encoder, encode, sentence_vectors
 from ..engine._networks import Network, Pair
 from ..engine._tokens import Row, Vocabulary, single_row

@@ -18,8 +18,8 @@ from scipy.special import softmax
 from torch import Tensor, nn
 
 from ..data._errors import InputError, PathLike
-from ..data._files import Cache
 from ..data._metrics import Floats, accuracy
+from ..data._work import Cache
 from ..engine._backbones import Backbone, load_backbone, load_masked_lm_head
 from ..engine._families import HEAD_ACTIVATIONS
 from ..engine._forward import AttentionHook, Encoder, encode_focus

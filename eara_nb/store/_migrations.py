@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data._errors import InputError
-from ..data._files import Work
+from ..data._work import Work
 from ..engine._jobs import Plan, Settings, Tuning, settings_fact
 
 # %% ../../nbs/reference/store/02_migrations.ipynb #378ee88c

@@ -22,15 +22,8 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from ..data._errors import InputError, PathLike
-from eara_nb.data._files import (
-    atomic_folder,
-    check_fields,
-    check_files,
-    hash_files,
-    read_record,
-    record_shape,
-    write_record,
-)
+from ..data._files import atomic_folder
+from ..data._versioned import check_fields, check_files, hash_files, read_record, record_shape, write_record
 from ..engine._embeddings import choose_device
 from ..engine._families import HEAD_ACTIVATIONS, new_encoder
 from ..engine._forward import ACTIVATIONS, Architecture, Encoder

@@ -19,8 +19,9 @@ from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
 from ..data._errors import InputError
-from ..data._files import Work, check_fields, read_record, value_hash, write_record
 from ..data._records import Note, Patient, Records, is_heading
+from ..data._versioned import check_fields, read_record, value_hash, write_record
+from ..data._work import Work
 from ..engine._cluster import results
 
 # %% ../../nbs/reference/store/05_patients.ipynb #12a72adf

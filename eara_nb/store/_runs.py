@@ -19,8 +19,10 @@ import numpy as np
 from typing_extensions import TypedDict  # pydantic's choice before Python 3.12
 
 from ..data._errors import InputError, PathLike
-from ..data._files import Cache, atomic_file, check_fields, read_record, value_hash, write_record
+from ..data._files import atomic_file
 from ..data._metrics import over_draws
+from ..data._versioned import check_fields, read_record, value_hash, write_record
+from ..data._work import Cache
 from ..engine._backbones import load_backbone
 from ..engine._jobs import Plan
 from ..engine._tokens import room_in

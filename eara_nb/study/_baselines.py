@@ -18,10 +18,11 @@ from sklearn.base import BaseEstimator
 from sklearn.linear_model import LinearRegression
 
 from ..data._errors import InputError, PathLike, Switch, check_arguments
-from ..data._files import Cache, bundled
+from ..data._files import bundled
 from ..data._metrics import Floats
 from ..data._pairs import as_pairs, numeric_labels
 from ..data._tables import read_table
+from ..data._work import Cache
 from ..engine._backbones import load_backbone
 from eara_nb.engine._embeddings import (
     SENTENCE_MODEL,

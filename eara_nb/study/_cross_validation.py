@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from sklearn.exceptions import NotFittedError
 
 from ..data._errors import InputError, PathLike, Switch, checked
-from ..data._files import Cache
 from ..data._pairs import as_pairs, pairs_hash
+from ..data._work import Cache
 from ..engine._labels import Classes
 from ..engine._networks import texts_of
 from ..models._estimators import Model, PromptModel, plan_of, result_of

@@ -20,8 +20,8 @@ from sklearn.linear_model import RidgeCV
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from ..data._files import Cache
 from ..data._metrics import Floats, Measure, mean_of, score_measures
+from ..data._work import Cache
 from ..eara._matrix import FIRST_ENTITY, PAPER_TYPES, SEPARATOR, START, entity_matrix, target_attention
 from ..engine._forward import AttentionHook, Batch, encode, layer_means
 from ..engine._jobs import start_job

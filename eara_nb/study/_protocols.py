@@ -18,8 +18,8 @@ import pandas as pd
 from ..data import _splits
 from ..data._datasets import DATASETS, load_dataset
 from ..data._errors import InputError, PathLike, Switch, check_arguments
-from ..data._files import Cache
 from ..data._pairs import as_pairs, read_pairs
+from ..data._work import Cache
 
 # %% ../../nbs/reference/study/01_protocols.ipynb #24af8af3
 @dataclass(frozen=True)

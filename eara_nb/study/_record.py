@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..data._errors import PathLike
-from ..data._files import read_record
+from ..data._versioned import read_record
 from ._summaries import figure_text
 
 # %% ../../nbs/reference/study/16_record_benchmark.ipynb #9bb48ccb

@@ -27,8 +27,9 @@ from sklearn.utils.validation import has_fit_parameter
 
 from ..data._corpora import read_corpus
 from ..data._errors import InputError, PathLike
-from ..data._files import BusyError, Cache, unfinished, value_hash, working_in
 from ..data._pairs import pairs_hash
+from ..data._versioned import value_hash
+from ..data._work import BusyError, Cache, unfinished, working_in
 from ..engine._backbones import Backbone, load_backbone, locate
 from ..engine._index import Index, ready_index
 from ..engine._jobs import Plan, Tuning, alignment_fingerprint

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from sklearn.feature_extraction.text import CountVectorizer
 
 from ..data._errors import PathLike
-from ..data._files import read_record, write_record
 from ..data._metrics import Floats, interval_of, macro_f1, resampled
+from ..data._versioned import read_record, write_record
 from ..eara._retriever import Vectors
 from ..engine._labels import usual_word
 from ..meaning._verify import Evidence, best_sentences, passages_of, verdicts_of

@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple, Self
 
 from ..data._errors import InputError
-from ..data._files import file_hash, value_hash
+from ..data._versioned import file_hash, value_hash
 from ._capitals import is_plain_word
 from eara_nb.words._lexicon import (
     Lexicon,

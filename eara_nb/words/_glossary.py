@@ -16,7 +16,8 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from ..data._datasets import fetch
 from ..data._errors import InputError, PathLike, Switch, checked
-from ..data._files import bundled, cache_dir, file_hash, read_record, value_hash, write_record
+from ..data._files import bundled, cache_dir
+from ..data._versioned import file_hash, read_record, value_hash, write_record
 from ..prompts._paraphrases import insert_paraphrases, paper_filters
 from ._lexicon import hpo_path, read_obo
 from eara_nb.words._sources import (

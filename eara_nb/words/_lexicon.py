@@ -27,8 +27,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ..data._errors import InputError, PathLike
-from ..data._files import atomic_file, bundled, cache_dir, file_hash, value_hash
+from ..data._files import atomic_file, bundled, cache_dir
 from ..data._text import open_text
+from ..data._versioned import file_hash, value_hash
 from ._spans import Span
 
 # %% ../../nbs/reference/words/02_lexicons.ipynb #d399bdbb

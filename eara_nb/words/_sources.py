@@ -19,12 +19,14 @@ from math import inf
 from numbers import Real
 from typing import Any
 
-from ..data._corpora import CORPORA, read_corpus
+from ..data._corpora import read_corpus
 from ..data._datasets import fetch
 from ..data._errors import InputError, PathLike
-from ..data._files import bundled, file_hash, value_hash
+from ..data._files import bundled
+from ..data._notes import CORPORA
 from ..data._tables import read_table
 from ..data._text import open_text
+from ..data._versioned import file_hash, value_hash
 from ..prompts._rare_words import PAPER_THRESHOLD, is_medical, rare_words, words_of
 from ._lexicon import Term, descendants, package_file, read_obo
 from ._terms import is_term, term_key

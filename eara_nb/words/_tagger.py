@@ -15,8 +15,8 @@ from functools import cache, lru_cache
 from typing import Annotated, Any, Self
 
 from ..data._errors import InputError, PathLike, Switch, checked
-from ..data._files import value_hash
 from ..data._hub_names import check_hub_name
+from ..data._versioned import value_hash
 from ..eara._matrix import TYPES
 from ._capitals import is_plain_word
 from eara_nb.words._lexicon import (
