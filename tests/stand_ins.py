@@ -1,5 +1,6 @@
 """Toy checkpoints under the real models' names, so that an example runs as it is written, in a second, offline."""
 
+import hashlib
 import shutil
 from contextlib import contextmanager
 
@@ -29,7 +30,8 @@ MODELS = {
 def private_hub(folder, toys):
     "Lay `folder` out as the hub's cache, and return the environment in which a process uses nothing else."
     for name, (family, classes) in MODELS.items():
-        model, commit = folder / f"models--{name.replace('/', '--')}", "0" * 40
+        model = folder / f"models--{name.replace('/', '--')}"
+        commit = hashlib.sha1(name.encode()).hexdigest()  # the package tells checkpoints apart by it
         snapshot = shutil.copytree(toys[family], model / "snapshots" / commit)
         (model / "refs").mkdir()
         (model / "refs/main").write_text(commit)
