@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -137,8 +138,8 @@ def test_a_lost_scheduler_costs_no_finished_shard(index, tmp_path, monkeypatch, 
 @pytest.mark.slow
 def test_another_release_or_backbone_on_the_cluster_is_refused(index, tmp_path, monkeypatch, capsys):
     with cluster(tmp_path / "dask", [False]) as (address, _):
-        about = _index._about
-        monkeypatch.setattr(_index, "_about", lambda name, revision, *rest: about(name, "newer", *rest))
+        load = _index.load_backbone  # the workers keep the real one
+        monkeypatch.setattr(_index, "load_backbone", lambda name: replace(load(name), revision="newer"))
         assert index("--out", "index", "--scheduler", address) == 1
         assert "another revision on a worker" in capsys.readouterr().err
         here = os.getpid()
