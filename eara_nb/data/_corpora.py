@@ -19,6 +19,7 @@ from ._delimited import name_key
 from ._errors import InputError, PathLike
 from ._note_rows import as_id, is_gap, required_id, scratch_database, usual_columns
 from ._notes import Only, RawNote, TextColumn, Wanted, read_notes
+from ._outline import Item
 from ._tables import find_column
 from ._text import notice
 
@@ -89,31 +90,43 @@ def _note_ids(notes: Sequence[RawNote], groups: Sequence[str], source: str, want
     return [note.place for note in notes]
 
 # %% ../../nbs/reference/data/21_corpora.ipynb #3567d356
-def _pieces(note: RawNote, whole: bool) -> list[str]:
+def _items(note: RawNote, whole: bool) -> list[Item]:
+    if not whole:
+        return note.outline()
     lines = [" ".join(note.lines)] if note.is_cut else note.lines
-    return list(filter(None, map(str.strip, lines)) if whole else note.sentences())
+    return [Item(text, 0, len(text), "") for text in map(str.strip, lines) if text]
+
+
+def _has_place(item: Item) -> bool:
+    return item.kind != "heading" and any(map(str.isalnum, item.text))
 
 # %% ../../nbs/reference/data/21_corpora.ipynb #9063c47c
 def read_collection(
     source: Any, column: TextColumn = None, id: str | None = None, group: str | None = None, whole: bool = False
 ) -> pd.DataFrame:
-    "Every sentence of `source`, which is as for `read_corpus`: its `group`, its note's `id`, its `position` there."
+    """Every item of `source`, which is as for `read_corpus`: its `group`, its note's `id`, and its `position` there.
+
+    Beside the `sentence` stand its `section`, its `kind`, and for a table's row the column `heads`.
+    """
     if any(name and name.isdecimal() for name in (id, group)):
         raise InputError("Give the id and group columns by name, not by number.")
     name, stream = read_notes(source, wanted := Wanted(column, None, group, id, whole))
-    notes = [note._replace(lines=pieces) for note in stream if (pieces := _pieces(note, whole))]
+    read = [(note._replace(lines=()), items) for note in stream if (items := _items(note, whole))]
+    notes = [note for note, _ in read]
     groups = _column_ids(notes, group, name, required_id) if group else [""] * len(notes)
     ids = _note_ids(notes, groups, name, wanted) if notes else []
     rows, lengths = [], Counter[tuple[str, str | int]]()
-    for note, key in zip(notes, zip(groups, ids, strict=True), strict=True):
-        for sentence in note.lines:
+    for (_, items), key in zip(read, zip(groups, ids, strict=True), strict=True):
+        for item in items:
             lengths[key] += 1  # an addendum goes on counting
-            if whole or any(map(str.isdigit, sentence)) or not _says_nothing(sentence):
-                rows.append((*key, lengths[key], sentence))
+            if whole or _has_place(item):
+                rows.append(
+                    (*key, lengths[key], item.text, " > ".join(item.section), item.kind, " | ".join(item.heads))
+                )
     if not rows:
         raise InputError(
             f"{name} holds no sentences. Give text, a table with a text column, or a folder of .txt files."
         )
     if idle := lengths.total() - len(rows):
         notice(f"{name}: {idle:,} bare heading(s) or piece(s) with no letter or digit were left out.")
-    return pd.DataFrame(rows, columns=["group", "id", "position", "sentence"])
+    return pd.DataFrame(rows, columns=["group", "id", "position", "sentence", "section", "kind", "heads"])

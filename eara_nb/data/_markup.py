@@ -8,9 +8,11 @@ __all__ = ['markup_kind', 'plain_text']
 # %% ../../nbs/reference/data/16_markup.ipynb #63bf5612
 import html
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from ._errors import InputError
+from ._layout import MARKER, cells_of
 from ._rtf import SYMBOL_FONT, as_drawn, rtf_text
 
 # %% ../../nbs/reference/data/16_markup.ipynb #f3de0b96
@@ -104,6 +106,17 @@ def _put_right(tree: Any, has_title: bool) -> None:
             element.tag = "div"  # or two of XML's fields would run into one word
 
 
+def _mark_headings(tree: Any) -> None:
+    "Write headings as Markdown does. A short paragraph that is all in bold is one too."
+    for element in list(tree.iter("h1", "h2", "h3", "h4", "h5", "h6", "p", "div")):
+        words = " ".join(element.text_content().split()) if len(element) < 2 or element.tag[0] == "h" else ""
+        is_bold = len(element) == 1 and element[0].tag in ("b", "strong") and element[0].text_content().split()
+        is_heading = re.fullmatch(r"[^\d:.!?]{1,60}", words) and (element.tag[0] == "h" or is_bold == words.split())
+        if is_heading and next(element.iterancestors("tr", "li"), None) is None:
+            element.clear(keep_tail=True)
+            element.text = f"{'#' * max(2, int(element.tag[1]))} {words}" if element.tag[0] == "h" else f"**{words}**"
+
+
 def _redraw_symbols(tree: Any) -> None:
     for element in tree.iter("*"):
         if SYMBOL_FONT.fullmatch(font := _font(element) or ""):
@@ -137,6 +150,9 @@ def _write_rows(tree: Any) -> None:
         row.clear(keep_tail=True)
         row.tag, row.text = "pre", " | ".join(cells)
     for element in list(tree.iter("table", "td", "th")):
+        if element.tag == "table":  # a paragraph's own children would get empty lines between them
+            (rows := element.makeelement("div")).extend(element)
+            element.append(rows)
         element.tag = "p" if element.tag == "table" else "div"
 
 # %% ../../nbs/reference/data/16_markup.ipynb #187985b3
@@ -156,6 +172,7 @@ def _html_text(text: str, names: set[str]) -> str:
     _put_right(tree, has_title=bool(names & {"html", "head"}))
     if re.search(r"(?i)symbol|dings|dingbats|marlett", page):
         _redraw_symbols(tree)
+    _mark_headings(tree)
     _write_rows(tree)
     return _laid_out(tree)
 
@@ -171,6 +188,17 @@ def _hl7_text(text: str) -> str:
     if _HL7_BREAK.search(text):
         text = re.sub(r"\\([FSTREHN])\\", lambda escape: _HL7[escape[1]], _HL7_BREAK.sub("\n", text))
     return text
+
+
+def _tidied(text: str) -> Iterator[str]:
+    "The lines with single spaces, but for those that indent a list or line up a table."
+    lines = text.replace("\xa0", " ").splitlines()
+    for line, cells in zip(lines, cells_of(lines), strict=True):
+        closed = re.sub(" +", " ", line).strip(" ")
+        if cells and "|" not in line:
+            yield line.rstrip(" ")
+        else:
+            yield " " * (len(line) - len(line.lstrip(" "))) + closed if MARKER.match(closed) else closed
 
 
 def markup_kind(text: str, entities: bool = True) -> str | None:
@@ -193,5 +221,4 @@ def plain_text(text: str, place: object = "The text") -> str:
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         cause = error if isinstance(error, InputError) else "it is damaged"
         raise InputError(f"{place}: the {kind} cannot be read, as {cause}. Or export it as plain text.") from None
-    lines = (re.sub("[ \xa0]+", " ", line).strip(" ") for line in text.splitlines())
-    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(_tidied(text))).strip()

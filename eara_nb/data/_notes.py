@@ -13,7 +13,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from ._fhir import fhir_table, is_fhir
 from ._files import bundled
 from ._markup import markup_kind, plain_text
 from ._note_rows import NoteRow, whole_notes
+from ._outline import Item, outline
 from ._sentences import split_lines
 from eara_nb.data._tables import (
     Table,
@@ -87,6 +88,16 @@ class RawNote(NamedTuple):
         if self.is_cut:
             return (" ".join(split_lines([line], basic=True)) for line in self.lines)
         return split_lines(self.lines, self.basic)
+
+    def outline(self) -> list[Item]:
+        if not self.is_cut:
+            return outline("".join(line if line.endswith("\n") else f"{line}\n" for line in self.lines))
+        lines, items = list(self.lines), []
+        for line, start in zip(lines, accumulate((len(line) + 1 for line in lines), initial=0), strict=False):
+            text = " ".join(split_lines([line], basic=True))
+            kind = "heading" if re.fullmatch(r"([^\d ]+ ){0,4}[^\d ]+:", text) else "sentence"
+            items += [Item(text, start, start + len(line), " " * bool(items), kind)] if text else []
+        return items
 
 
 def _row_note(row: NoteRow, source: object) -> RawNote:

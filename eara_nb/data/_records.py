@@ -23,9 +23,10 @@ from typing import Any, NamedTuple
 from ._dates import Dates, in_utc
 from ._delimited import name_key
 from ._errors import InputError
+from ._layout import BOX
 from ._note_rows import as_id, is_gap, natural, required_id, scratch_database, usual_columns
 from ._notes import RawNote, Wanted, read_notes
-from ._sentences import BOX, unmarked
+from ._sentences import unmarked
 from ._shown import Dated
 from ._tables import describe_columns, find_column
 from ._text import notice

@@ -7,8 +7,7 @@ __all__ = ['earlier_sheets', 'still_open', 'sheet_of']
 
 # %% ../../nbs/reference/data/25_sheets.ipynb #8578b46e
 import os
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import pandas as pd
@@ -17,30 +16,10 @@ from ._delimited import name_key
 from ._errors import PathLike, checked
 from ._pairs import SENTENCES, as_pairs, read_unlabelled
 
-# %% ../../nbs/reference/data/25_sheets.ipynb #48517ad8
-_SECTION_WORDS = re.compile(
-    r"(?i)(and|of|on|past|present(ing)?|current|home|medical|surgical|family|social|history|illness|chief|complaint"
-    r"|review|systems|physical|exam(ination)?|vitals?|signs|lab(s|oratory)?|results|findings|impression|assessment|plan"
-    r"|medications|allergies|brief|hospital|course|admission|discharge|summary|diagnos[ie]s|instructions|follow|up)"
-)
-
-
-def _headings(wordings: Collection[str]) -> set[str]:
-    "Those of `wordings` that name a part of a note."
-    bare = {text: text.rstrip(" *_\"')]") for text in wordings}
-    short = {text for text in wordings if len(text.split()) <= 6 and not bare[text].endswith((".", "?", "!"))}
-    among_sentences, found = len(short) < 0.9 * len(wordings), {text for text in wordings if bare[text].endswith(":")}
-    for text in (text for text in short if not re.search(r"[\d:]", text)):  # a number or a colon brings a value
-        words = re.findall(r"[^\W_]+", text)
-        is_title = all(word[0].isupper() for i, word in enumerate(words) if i == 0 or len(word) > 3)
-        if all(map(_SECTION_WORDS.fullmatch, words)) or (is_title and among_sentences):
-            found.add(text)
-    return found
-
 # %% ../../nbs/reference/data/25_sheets.ipynb #762bdaaa
 def _context(collection: pd.DataFrame, row: int) -> tuple[str, str]:
     "The sentences around one row of `collection`, within its note, and where it stands."
-    group, name, position, _ = collection.iloc[row]
+    group, name, position, section = collection.iloc[row][["group", "id", "position", "section"]]
 
     def beside(step: int) -> str:
         other = collection.iloc[min(max(row + step, 0), len(collection) - 1)]
@@ -49,14 +28,17 @@ def _context(collection: pd.DataFrame, row: int) -> tuple[str, str]:
 
     before, after = beside(-1), beside(1)
     around = f"{before[-300:]} [...] {after[:300]}".strip() if before or after else ""
-    return around, f"{group}{', ' if group else ''}note {name}, sentence {position}"
+    return (
+        around,
+        f"{group}{', ' if group else ''}note {name}, sentence {position}{', under ' if section else ''}{section}",
+    )
 
 
 def _sheet_rows(pairs: Sequence[tuple[str, str]], collections: Sequence[pd.DataFrame]) -> Iterable[list[str]]:
     "Each pair, the first collection's sentence first, with its two contexts and its two sources."
     rows: list[dict[str, dict[str, int]]] = [{text: {} for pair in pairs for text in pair} for _ in collections]
     for found, collection in zip(rows, collections, strict=True):
-        for row, group, _, _, text in collection[collection["sentence"].isin(found)].itertuples():
+        for row, group, _, _, text, *_ in collection[collection["sentence"].isin(found)].itertuples():
             found[text].setdefault(group, row)
     for pair in pairs:
         a, b, group = next((a, b, g) for a, b in (pair, pair[::-1]) for g in rows[0][a] if g in rows[1][b])
@@ -101,14 +83,12 @@ def _rubric(sheets: Sequence[pd.DataFrame], scale: Sequence[float] | None) -> st
 
 # %% ../../nbs/reference/data/25_sheets.ipynb #5f32c733
 def still_open(scores: Mapping[tuple[str, str], float], sheets: Sequence[pd.DataFrame]) -> dict[tuple[str, str], float]:
-    "The `scores` of the pairs that hold no heading, and stand on none of the earlier `sheets`."
+    "The `scores` of the pairs that stand on none of the earlier `sheets`."
     wordings = {text for pair in scores for text in pair}
     done = [pair for sheet in sheets for pair in sheet[SENTENCES].itertuples(index=False, name=None)]
     plain = {text: " ".join(text.casefold().split()) for text in wordings.union(*done)}
     seen = {(plain[a], plain[b]) for pair in done for a, b in (pair, pair[::-1])}
-    headings = _headings(wordings)
-    new = {(a, b): score for (a, b), score in scores.items() if (plain[a], plain[b]) not in seen}
-    return {pair: score for pair, score in new.items() if headings.isdisjoint(pair)}
+    return {(a, b): score for (a, b), score in scores.items() if (plain[a], plain[b]) not in seen}
 
 
 def sheet_of(

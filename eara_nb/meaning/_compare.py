@@ -24,9 +24,9 @@ from tqdm.auto import tqdm
 
 from ..data._errors import InputError, PathLike, Switch, checked
 from ..data._files import bundled
+from ..data._layout import BOX
 from ..data._metrics import Floats
 from ..data._pairs import as_pairs, where
-from ..data._sentences import BOX
 from ..data._versioned import file_hash, value_hash
 from ..eara._retriever import Vectors
 from ..engine._backbones import Backbone, load_backbone

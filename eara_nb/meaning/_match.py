@@ -51,7 +51,7 @@ _Copies = dict[str, list[_Place]]  # the places of each wording, in order
 
 def _groups(collection: pd.DataFrame) -> dict[str, _Copies]:
     groups: dict[str, _Copies] = {}
-    for place in map(_Place._make, collection.itertuples(name=None)):
+    for place in map(_Place._make, collection[list(_Place._fields[1:])].itertuples(name=None)):
         groups.setdefault(place.group, {}).setdefault(place.sentence, []).append(place)
     return groups
 

@@ -45,5 +45,5 @@ def sheet_to_label(candidates: Candidates, count: int, labelled: Any = None) -> 
     earlier = earlier_sheets(labelled)
     chosen = _spread(still_open(candidates.scores, earlier), count)
     if len(chosen) < count:
-        notice(f"Only {len(chosen)} pairs are new, hold no heading, and share no sentence with another.")
+        notice(f"Only {len(chosen)} pairs are new, and share no sentence with another.")
     return sheet_of(chosen, candidates.collections, earlier, candidates.scale)
