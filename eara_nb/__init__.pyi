@@ -7,7 +7,8 @@ from .data._text import File as File
 from .engine._index import build_index as build_index
 from .meaning._compare import compare as compare
 from .meaning._match import match as match
-from .meaning._track_changes import change_totals as change_totals
+from .meaning._reading_less import change_totals as change_totals
+from .meaning._reading_less import shorten as shorten
 from .meaning._track_changes import track_changes as track_changes
 from .meaning._verify import verify as verify
 from .models._estimators import PromptModel as PromptModel

@@ -291,8 +291,6 @@ def test_stray_quotes_do_not_swallow_rows(tmp_path):
 
 
 EXPECTED = json.loads((RECORDS / "expected.json").read_text())
-READING_CASES = ["addendum-signed", "day-only-with-zone", "empty-cell", "fhir-period", "fhir-superseded", "hl7-br"]
-READING_CASES += ["html-checkbox", "mark-dates", "revision-order", "row-per-line", "rtf-strike", "text-checkbox"]
 
 
 @pytest.fixture(scope="module")
@@ -302,10 +300,10 @@ def comparer():
     return Comparer()
 
 
-@pytest.mark.parametrize("case", READING_CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", EXPECTED)
 def test_what_was_read_gets_the_right_status(case, comparer):
-    (file,) = RECORDS.glob(f"{case}.*")
-    found = track_changes(file, comparer=comparer, verbose=False)
-    for right in EXPECTED[file.name]:
+    found = track_changes(RECORDS / case, comparer=comparer, verbose=False)
+    for right in EXPECTED[case]:
         rows = found[(found["id"] == right["id"]) & found["sentence"].str.contains(right["contains"], regex=False)]
         assert set(rows["status"] if len(rows) else ["absent"]) <= set(right["status"]), right

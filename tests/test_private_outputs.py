@@ -271,7 +271,7 @@ def test_a_file_that_cannot_be_replaced_changes_none_and_costs_nothing(held, mon
     assert sorted(Path().glob("?.*[vxl]")) == sorted(old) and {path.read_text() for path in old} == {"old"}
     kept, said = sorted(Path.cwd().glob("kept-*")), capsys.readouterr().err
     assert len(kept) == 3 and all(str(path) in said for path in kept) and mode(kept[0]) == 0o600
-    assert len(read_table(kept[0])) == len(read_table(kept[1])) == 3 and "</html>" in kept[2].read_text("utf-8")
+    assert [len(read_table(path)) for path in kept[:2]] == [4, 3] and "</html>" in kept[2].read_text("utf-8")
 
 
 def test_a_name_that_was_taken_meanwhile_costs_neither_result():

@@ -31,6 +31,7 @@ class Item(NamedTuple):
     depth: int = 0  # its parent is the last item before it that is less deep
     cells: Cells = ()
     heads: Cells = ()
+    spaced: str = ""  # the text with its wide gaps, if it has any and is no row
 
     @property
     def section(self) -> tuple[str, ...]:
@@ -87,7 +88,9 @@ def _pieces(text: str) -> Iterator[Item]:
             *above, own = f"{text[done : at + start]}.".splitlines()
             lead = "\n" * min(len(above), 2) + own[:-1].expandtabs(4) if above or not done else own[:-1].lstrip()
             lead = lead if above or not done else f" {lead}"
-            yield Item(unmarked(words), at + start, at + end, lead, cells=tuple(map(unmarked, line.cells)))
+            has_gaps = line.first == line.last and not line.cells and "  " in written[start:end]
+            cells, spaced = tuple(map(unmarked, line.cells)), unmarked(written[start:end]) if has_gaps else ""
+            yield Item(unmarked(words), at + start, at + end, lead, cells=cells, spaced=spaced)
             done = at + end
 
 # %% ../../nbs/reference/data/15b_outline.ipynb #a5519b04
@@ -109,6 +112,9 @@ _USUAL = re.compile(
     r"|imaging|findings|impression|assessment|plan|recommendations|medications|meds|allergies|course|diagnos[ie]s"
     r"|problems|problem list|instructions|follow[- ]?up|subjective|objective|indications?|technique|comparison)"
     r"|procedures?|hpi|pmhx?|pshx?|fhx?|shx?|ros|cc|a[/&]p|social|disposition|addendum"
+)
+_STATE = re.compile(  # of what a list holds
+    r"(?i)(on hold|held|holding|stopped|discontinued|resolved|(in)?active|scheduled|as needed|prn|(not )?taking)"
 )
 _LABEL = re.compile(r"[*_]{0,2}((?:___|[^\W_])[^:.!?]{0,60}?)[*_]{0,2} ?:[*_]{0,2}(?: |$|(?<=[A-Za-z]:)(?=[A-Z]))")
 _BOLD = re.compile(r"(\*\*|__)[^\W_][^*_]{0,60}\1")
@@ -150,16 +156,20 @@ def _bare_rank(item: Item, after: Item, follows_heading: bool) -> tuple[int, boo
     is_usual = bool(_USUAL.fullmatch(_name(item)))
     if _BOLD.fullmatch(text) or (RULED.fullmatch(after.text) and "\n\n" not in after.lead):
         return (_Rank.USUAL if is_usual else _Rank.OTHER), True
-    if re.search(r"\d", text) or not text[0].isupper():
+    if re.search(r"\d", text):
         return _Rank.LINE, False
     if is_usual:
-        return (_Rank.CAPITALS if text.isupper() else _Rank.USUAL), True
+        return (_Rank.CAPITALS if text.isupper() else _Rank.USUAL), text[0].isupper() or " " not in text
+    if _STATE.fullmatch(text) and not _indent(item) > _indent(after):
+        return _Rank.OTHER, False
     if text.isupper() and len(text) > 5 and any(map(str.islower, after.text)):
         return (_Rank.CAPITALS, True) if stands_apart else (_Rank.OTHER, False)
     if _VALUE.fullmatch(after.text):
         return _Rank.LINE, False
-    heads_list = _marker(after) or after.cells or BOX.match(after.text)
-    if stands_apart and (heads_list or "\n\n" not in after.lead or after.text.endswith(".")):
+    heads_list, is_close = _marker(after) or after.cells or BOX.match(after.text), "\n\n" not in after.lead
+    heads_prose = after.text.endswith(".") and not after.text[0].islower()
+    is_title = (stands_apart and (heads_list or is_close or heads_prose)) or (is_close and heads_prose)
+    if is_title and text[0].isupper():
         return _Rank.OTHER, False
     return (_Rank.LABEL if heads_list else _Rank.LINE), False
 
@@ -214,7 +224,7 @@ def _force(item: Item, rank: int, stack: Sequence[_Open], is_first_child: bool, 
     if (is_apart and (is_usual or rank not in ranks)) or (is_usual and item.label.isupper() and not is_first_child):
         return min(rank, _Rank.CAPITALS)
     under_usual = stack and _USUAL.fullmatch(stack[0].name)
-    return min(rank, _Rank.USUAL) if is_usual and under_usual and not is_first_child else rank
+    return min(rank, _Rank.CAPITALS) if is_usual and under_usual and not is_first_child else rank
 
 
 def _closes(last: _Open, rank: int, force: int, indent: int) -> bool:
@@ -269,7 +279,7 @@ def _with_turns(items: Sequence[Item]) -> Iterator[Item]:
     for _, run in groupby(zip(accumulate(ends), speakers, items, strict=True), lambda each: each[0]):
         _, names, own = zip(*run, strict=True)
         if names[0]:
-            yield own[0]._replace(text=" ".join(item.text for item in own), end=own[-1].end, kind="turn")
+            yield own[0]._replace(text=" ".join(item.text for item in own), end=own[-1].end, kind="turn", spaced="")
         else:
             yield from own
 

@@ -19,19 +19,20 @@ from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
 from ..data._errors import InputError
-from ..data._records import Note, Patient, Records, is_heading
+from ..data._records import Note, Patient, Records
 from ..data._versioned import check_fields, read_record, value_hash, write_record
 from ..data._work import Work
 from ..engine._cluster import results
 
 # %% ../../nbs/reference/store/05_patients.ipynb #12a72adf
 class Finding(NamedTuple):
-    "What one sentence is to the notes before it."
+    "What one item is to the notes before it. One that is `removed` stands where it stood."
 
     status: str
-    source: tuple[int, int] | None  # the note and the sentence that it copies, rewords or changes
+    source: tuple[int, int] | None  # the note and the item that it copies, rewords, changes or was
     first: int  # the note that first said it
     reason: str = ""
+    against: int | None = None  # the note that its section was set against
 
 
 Findings = list[list[Finding]]  # of one patient, note by note
@@ -46,12 +47,12 @@ class PatientRecord:
     checksum: str
 
 # %% ../../nbs/reference/store/05_patients.ipynb #59b976a6
-_KIND, _VERSION = "changes", 1  # raise it when the same comparer would give other statuses
+_KIND, _VERSION = "changes", 2  # raise it when the same comparer would give other statuses
 
 
 def _file(work: Work, notes: Sequence[Note], fingerprint: str) -> Path:
     (folder := work.folder / "patients").mkdir(0o700, exist_ok=True)
-    return folder / f"{value_hash([_VERSION, fingerprint, [(note.turn, note.sentences) for note in notes]])}.json"
+    return folder / f"{value_hash([_VERSION, fingerprint, [note[2:] for note in notes]])}.json"
 
 
 def _keep(file: Path, found: Findings) -> None:
@@ -82,8 +83,7 @@ def _on_worker(follow: Follow, notes: Sequence[Note], comparer: Any, fingerprint
 
 
 def _only_copies(notes: Sequence[Note]) -> bool:
-    first = {sentence for note in notes if not note.turn for sentence in note.sentences}
-    return all(sentence in first or is_heading(sentence) for note in notes for sentence in note.sentences)
+    return not notes[-1].turn or all(note.items == notes[0].items for note in notes)
 
 # %% ../../nbs/reference/store/05_patients.ipynb #8ab4f254
 def each_patient(

@@ -116,16 +116,24 @@ def compare(
         write_scored(_making_room(chunks), relate, write)
 
 # %% ../../nbs/reference/tools/05_meaning_commands.ipynb #cbe1f327
-def _written(patients: Iterable[pd.DataFrame], sentences: Write, totals: dict[str, Write]) -> Iterator[pd.DataFrame]:
+def _written(
+    patients: Iterable[pd.DataFrame], sentences: Write, totals: dict[str, Write], short: Write | None
+) -> Iterator[pd.DataFrame]:
     "Write each patient's table, and pass it on."
-    counts = Counter[str]()
+    counts, characters, kept = Counter[str](), 0, 0
     for table in patients:
-        sentences(table.drop(columns="before"))
+        sentences(table.drop(columns="layout"))
         for by, write in totals.items():
             write(eara_nb.change_totals(table, by).round({"share_new": 6, "share_changed": 6}))
+        if short:
+            short(notes := eara_nb.shorten(table))
+            characters, kept = characters + notes["characters"].sum(), kept + notes["kept"].sum()
         counts.update(table["status"])
         yield table
     print(f"Sentences: {', '.join(f'{n:,} {status}' for status, n in counts.most_common())}.", file=sys.stderr)
+    if short:
+        went = max(characters - kept, 0)
+        print(f"Shortened: {went:,} of {characters:,} characters went ({went / characters:.0%}).", file=sys.stderr)
 
 # %% ../../nbs/reference/tools/05_meaning_commands.ipynb #78bd2906
 @contextmanager
@@ -150,6 +158,7 @@ def changes(
     out: TableOut = None,
     note_totals: FileName = None,
     patient_totals: FileName = None,
+    shorten: FileName = None,
     report: PageName = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
@@ -157,7 +166,7 @@ def changes(
     reading: Reading = Reading(),
     comparing: Comparing = Comparing(),
 ) -> None:
-    """Mark what is new, copied or changed in each patient's notes.
+    """Mark what is new, changed, removed or copied in each patient's notes.
 
     It writes a row for each sentence. If any output is a file, the same command goes on after a stop.
 
@@ -171,6 +180,7 @@ def changes(
         template: text that stands in N patients' notes is a template; by default 5, or 1% if more; 0 for none
         note_totals: also write each note's counts, and the share that is new
         patient_totals: also write each patient's
+        shorten: also write a table of the notes without their copied and template text
         report: also write a page on which to read the notes; 50,000 sentences at most
     """
     import pandas as pd
@@ -179,7 +189,7 @@ def changes(
     from eara_nb.meaning._track_changes import tracking
     from eara_nb.tools._record_page import RecordPage, check_fits
 
-    first_file = out or report or note_totals or patient_totals
+    first_file = out or report or note_totals or patient_totals or shorten
     options = given(group=group, date=date, column=column, id=id, day_first=day_first, template=template)
     options |= {"comparer": comparing.open(), "scheduler": scheduler, "verbose": not quiet}
     options["work"] = unfinished(first_file) if first_file else None
@@ -187,10 +197,11 @@ def changes(
     with _naming_flags(), ExitStack() as work, outputs(overwrite, [notes], [notes]) as results:
         sentences, page = results.table(out), results.page(report)
         totals = {by: results.table(name) for by, name in (("note", note_totals), ("patient", patient_totals)) if name}
+        short = results.table(shorten) if shorten else None
         patients = work.enter_context(tracking(reading.collection(notes), **options))
         if report:
             check_fits(patients.size.sentences)
-        if kept := [table for table in _written(patients, sentences, totals) if report]:
+        if kept := [table for table in _written(patients, sentences, totals, short) if report]:
             page.write(RecordPage(pd.concat(kept)).to_html())
 
 # %% ../../nbs/reference/tools/05_meaning_commands.ipynb #676b42fc

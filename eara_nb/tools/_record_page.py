@@ -8,8 +8,8 @@ __all__ = ['MOST_SENTENCES', 'check_fits', 'RecordPage']
 # %% ../../nbs/reference/tools/09_record_page.ipynb #48f86b56
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from difflib import SequenceMatcher
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,28 +18,17 @@ import pandas as pd
 from ..data._errors import InputError, PathLike
 from ..data._files import atomic_file
 from ..data._pages import fragment, page
-from ..meaning._track_changes import change_totals
-
-# %% ../../nbs/reference/tools/09_record_page.ipynb #c0317767
-_Pieces = list[tuple[str, bool]]  # stretches of text, and whether each differs
-_WORD, _MOST_WORDS = re.compile(r"\d+(?:[.,/:]\d+)*|[^\W\d]+|\S"), 200
-
-
-def _shared(a: Sequence[str], b: Sequence[str]) -> list[tuple[int, int]]:
-    "The positions of the words that `a` and `b` have in common, in order."
-    shorter = min(len(a), len(b))
-    start = next((i for i in range(shorter) if a[i] != b[i]), shorter)
-    end = next((i for i in range(shorter - start) if a[~i] != b[~i]), shorter - start)
-    blocks = [(0, 0, start), (len(a) - end, len(b) - end, end)]
-    if max(len(a), len(b)) - start - end <= _MOST_WORDS:
-        middle = SequenceMatcher(None, a[start : len(a) - end], b[start : len(b) - end], autojunk=False)
-        blocks[1:1] = [(start + i, start + j, size) for i, j, size in middle.get_matching_blocks()]
-    return [(i + step, j + step) for i, j, size in blocks for step in range(size)]
+from ..meaning._reading_less import change_totals, with_parents
+from ..meaning._track_changes import Layout, check_table
+from ..words._differences import WORD, shared
 
 # %% ../../nbs/reference/tools/09_record_page.ipynb #df3089ea
-def _pieces(text: str, words: Sequence[re.Match[str]], shared: set[int]) -> _Pieces:
+_Pieces = list[tuple[str, bool]]  # stretches of text, and whether each differs
+
+
+def _pieces(text: str, words: Sequence[re.Match[str]], in_both: set[int]) -> _Pieces:
     pieces, done = _Pieces(), 0
-    for is_shared, numbers in groupby(range(len(words)), shared.__contains__):
+    for is_shared, numbers in groupby(range(len(words)), in_both.__contains__):
         if not is_shared:
             run = list(numbers)
             start, end = words[run[0]].start(), words[run[-1]].end()
@@ -50,9 +39,9 @@ def _pieces(text: str, words: Sequence[re.Match[str]], shared: set[int]) -> _Pie
 
 def _differences(earlier: str, later: str) -> tuple[_Pieces, _Pieces]:
     "Both sentences, with the words marked that the other lacks. Case and spacing do not count."
-    a, b = list(_WORD.finditer(earlier)), list(_WORD.finditer(later))
-    shared = _shared(*([word[0].casefold() for word in words] for words in (a, b)))
-    return _pieces(earlier, a, {i for i, _ in shared}), _pieces(later, b, {j for _, j in shared})
+    a, b = list(WORD.finditer(earlier)), list(WORD.finditer(later))
+    both = shared(*([word[0].casefold() for word in words] for words in (a, b)))
+    return _pieces(earlier, a, {i for i, _ in both}), _pieces(later, b, {j for _, j in both})
 
 # %% ../../nbs/reference/tools/09_record_page.ipynb #d91b330a
 class _Link(NamedTuple):
@@ -78,61 +67,148 @@ class _Calendar:
         tie = f" ({id})" * (self._minutes[date.floor("min")] > 1)
         return _Link(_day(date, date.year != year) + time + tie, self._anchors.get(id, ""))
 
-# %% ../../nbs/reference/tools/09_record_page.ipynb #6491f6dd
-class _Run(NamedTuple):
+# %% ../../nbs/reference/tools/09_record_page.ipynb #15ffc1d2
+class _Links:
+    "The links among the `rows` of one patient, whose notes `name` names."
+
+    def __init__(self, rows: Sequence[Any], name: _Calendar) -> None:
+        self.name, self.origin = name, dict[tuple[str, int], tuple[str, int]]()
+        self.targets: set[tuple[str, int]] = set()
+        for row in rows:
+            source = (row.source_id, row.source_position) if pd.notna(row.source_id) else None
+            if row.status != "removed":
+                is_old = source and row.status in ("copied", "template", "reworded")
+                self.origin[row.id, row.position] = (
+                    self.origin.get(source, source) if source and is_old else (row.id, row.position)
+                )
+            if source and row.status not in ("copied", "template"):
+                self.targets.add(source)
+            elif source and row.reason != "heading":
+                self.targets.add(self.origin[row.id, row.position])
+
+    def anchor(self, place: tuple[str, int]) -> str:
+        return f"{self.name(place[0]).anchor}-{place[1]}" if place in self.targets and place in self.origin else ""
+
+    def source(self, row: Any) -> _Link:
+        link = self.name(row.source_id, None, row.date.year)
+        return link._replace(anchor=self.anchor((row.source_id, row.source_position)) or link.anchor)
+
+    def first(self, row: Any) -> _Link:
+        link, origin = self.name(row.first_id, row.first_date, row.date.year), self.origin[row.id, row.position]
+        return link._replace(anchor=(origin[0] == row.first_id and self.anchor(origin)) or link.anchor)
+
+# %% ../../nbs/reference/tools/09_record_page.ipynb #2bc37f35
+@dataclass
+class _Run:
+    "One item, as the template needs it."
+
     kind: str  # a status, or heading
+    layout: Layout
     stays: bool
-    before: str
+    anchor: str
+    label: str  # the part that stays, if the rest does not
     words: _Pieces
+    earlier: _Pieces
     first: _Link | None
     source: _Link | None
-    earlier: _Pieces
     reason: str
+    is_tagged: bool = True
 
 
-def _kind(row: Any) -> str:
-    return "heading" if (row.status, row.reason) == ("template", "heading") else str(row.status)
+def _is_news(row: Any) -> bool:
+    return row.status not in ("copied", "template") and (row.status, row.reason) != (
+        "reworded",
+        "the same in one spelling",
+    )
 
 
-def _staying(kinds: Sequence[str]) -> list[bool]:
-    "Which sentences the switch leaves. A heading stays with the text under it, or with a heading that follows at once."
-    stays, below, after = [], False, ""
-    for kind in reversed(kinds):
-        below = kind in ("new", "changed") or (below and (after != "heading" or kind == "heading"))
-        stays.append(below and kind in ("new", "changed", "heading"))
-        after = kind
-    return stays[::-1]
+def _run(row: Any, layout: Layout, is_needed: bool, links: _Links) -> _Run:
+    kind = "heading" if (row.status, row.reason) == ("template", "heading") else row.status
+    text = row.sentence.strip("*") if layout.kind == "heading" and layout.label else layout.spaced or row.sentence
+    is_title = is_needed and not _is_news(row) and layout.label and layout.kind != "heading"
+    label, colon, rest = text.partition(":") if is_title else ("", "", text)
+    earlier, words = [(row.source_sentence, False)] if kind == "reworded" else [], [(rest, False)]
+    if kind == "changed":
+        earlier, words = _differences(row.source_sentence, text)
+    first = links.first(row) if kind in ("copied", "template") and row.first_id != row.id else None
+    source = links.source(row) if kind in ("changed", "reworded", "returned", "removed") else None
+    anchor = "" if kind == "removed" else links.anchor((row.id, row.position))
+    return _Run(
+        kind, layout, is_needed and not is_title, anchor, label + colon, words, earlier, first, source, row.reason
+    )
 
-# %% ../../nbs/reference/tools/09_record_page.ipynb #19010675
-def _runs(rows: Sequence[Any], name: Callable[..., _Link]) -> Iterator[_Run]:
-    "A run for each of one note's sentences."
-    kinds = list(map(_kind, rows))
-    for row, kind, stays in zip(rows, kinds, _staying(kinds), strict=True):
-        is_old = row.first_id != row.id and kind not in ("changed", "heading")
-        first = name(row.first_id, row.first_date, row.date.year) if is_old else None
-        source = name(row.source_id, None, row.date.year) if kind in ("changed", "reworded") else None
-        earlier, words = [(row.source_sentence, False)] if source else [], [(row.sentence, False)]
-        if kind == "changed":
-            earlier, words = _differences(row.source_sentence, row.sentence)
-        yield _Run(kind, stays, row.before, words, None if first == source else first, source, earlier, row.reason)
+# %% ../../nbs/reference/tools/09_record_page.ipynb #7f193bc7
+class _Block(NamedTuple):
+    "A line of a note, or a table."
 
-# %% ../../nbs/reference/tools/09_record_page.ipynb #586ceb6e
-class _Line(NamedTuple):
-    paragraph: bool  # whether it begins one
-    marker: str  # of a list's item
+    classes: str
+    marker: str
     runs: list[_Run]
 
 
-def _lines(runs: Iterator[_Run]) -> list[_Line]:
-    lines: list[_Line] = []
+def _block(runs: list[_Run]) -> _Block:
+    layout, text = runs[0].layout, "".join(words for words, _ in runs[0].words)
+    own = layout.lead.lstrip("\n")
+    indent, marker = len(own) - len(own.lstrip()), "" if layout.kind == "heading" and "#" in own else own.lstrip()
+    is_drawn = not (layout.cells or marker or any(map(str.isalpha, text))) and bool(
+        indent
+    )  # such as a fishbone of labs
+    classes = {
+        "paragraph": "\n\n" in layout.lead,
+        "drawn" if is_drawn else "item": bool(marker or is_drawn),
+        f"in{min((indent + 1) // 2, 6)}": bool(indent and not is_drawn and not layout.cells),
+        "old": not any(run.stays or run.label for run in runs),
+    }
+    return _Block(" ".join(filter(classes.get, classes)), own if is_drawn else marker, runs)
+
+
+def _have_one_history(a: _Run, b: _Run) -> bool:
+    first, second = ((run.kind, run.stays, (link := run.first or run.source) and link.label) for run in (a, b))
+    return first == second and a.kind in ("copied", "template", "removed") and not a.label
+
+
+def _blocks(runs: Iterable[_Run]) -> Iterator[_Block]:
+    held: list[_Run] = []
     for run in runs:
-        if not lines or "\n" in run.before:
-            lines.append(_Line("\n\n" in run.before, run.before.lstrip(), [run._replace(before="")]))
-        elif (last := lines[-1].runs[-1])[:2] == run[:2] and last.first == run.first and not run.source:
-            last.words.extend([(run.before, False), *run.words])
-        else:
-            lines[-1].runs.append(run)
-    return lines
+        in_table = bool(held and held[-1].layout.cells)
+        if in_table and run.kind == "heading" and not (run.layout.cells or run.layout.label):
+            continue  # the table draws its own rules
+        goes_on = in_table and run.layout.cells and run.layout.kind == "row" and "\n\n" not in run.layout.lead
+        if held and not goes_on and ("\n" in run.layout.lead or in_table):
+            yield _block(held)
+            held = []
+        if held and not in_table and _have_one_history(last := held[-1], run):
+            run.first, run.source, last.is_tagged = last.first, last.source, False
+        held.append(run)
+    yield _block(held)
+
+# %% ../../nbs/reference/tools/09_record_page.ipynb #ba334f55
+def _compared(rows: Sequence[Any], turn: int, is_tied: bool, name: _Calendar) -> str:
+    ids = dict.fromkeys(row.compared_with for row in rows if pd.notna(row.compared_with))
+    if ids:
+        told = f"Compared with {' and '.join(name(id, None, rows[0].date.year).label for id in ids)}."
+    else:
+        told = f"Not compared: {'no earlier note is like it' if turn else 'no note is earlier'}."
+    return told + " Not compared with the other notes of the same time." * is_tied
+
+
+def _notes(rows: Sequence[Any], totals: Sequence[dict[str, Any]], number: int) -> Iterator[dict[str, Any]]:
+    "What the template needs of each note of the page's patient `number`."
+    name, by_note = _Calendar(number, {note["id"]: note["date"] for note in totals}), defaultdict[str, list[Any]](list)
+    links = _Links(rows, name)
+    for row in rows:
+        by_note[row.id].append(row)
+    turns = Counter(Layout.read(own[0].layout).turn for own in by_note.values())
+    for note in totals:
+        own = by_note[note["id"]]
+        layouts, is_news = [Layout.read(row.layout) for row in own], list(map(_is_news, own))
+        runs = [_run(*each, links) for each in zip(own, layouts, with_parents(layouts, is_news), strict=True)]
+        told = _compared(own, layouts[0].turn, turns[layouts[0].turn] > 1, name)
+        yield (
+            note
+            | name(note["id"])._asdict()
+            | {"blocks": list(_blocks(runs)), "compared": told, "has_news": any(is_news)}
+        )
 
 # %% ../../nbs/reference/tools/09_record_page.ipynb #9ef9535b
 MOST_SENTENCES = 50_000
@@ -151,15 +227,11 @@ def _patients(changes: pd.DataFrame) -> Iterator[dict[str, Any]]:
     "What the template needs of each patient, in the table's order."
     rows, notes = defaultdict[Any, list[Any]](list), defaultdict[Any, list[Any]](list)
     for row in changes.itertuples():
-        rows[row.group, row.id].append(row)
+        rows[row.group].append(row)
     for note in change_totals(changes, "note").to_dict("records"):
         notes[note["group"]].append(note)
     for number, patient in enumerate(change_totals(changes, "patient").to_dict("records"), 1):
-        own = notes[patient["group"]]
-        name = _Calendar(number, {note["id"]: note["date"] for note in own})
-        for note in own:
-            note |= name(note["id"])._asdict() | {"lines": _lines(_runs(rows[note["group"], note["id"]], name))}
-        yield {"totals": patient, "notes": own}
+        yield {"totals": patient, "notes": list(_notes(rows[patient["group"]], notes[patient["group"]], number))}
 
 # %% ../../nbs/reference/tools/09_record_page.ipynb #04373250
 class RecordPage:
@@ -169,11 +241,8 @@ class RecordPage:
     """
 
     def __init__(self, changes: pd.DataFrame) -> None:
-        needed = {"group", "id", "date", "before", "sentence", "status", "reason"}
-        needed |= {"source_id", "source_sentence", "first_id", "first_date"}
-        if not isinstance(changes, pd.DataFrame) or not needed.issubset(changes) or changes.empty:
-            raise InputError("Give rows of the table that track_changes returned, with all its columns.")
-        check_fits(len(changes))
+        check_table(changes)
+        check_fits(int((changes["status"] != "removed").sum()))
         self._patients = list(_patients(changes))
 
     def to_html(self) -> str:

@@ -33,12 +33,14 @@ def shared(a: Sequence[str], b: Sequence[str]) -> list[tuple[int, int]]:
 _UNIT = r"(?i:%|°[CF]?|(?:m?[cµμ]?g|kg|[md]?l|[cm]m|meq|mmol|mmhg|bpm|lbs?|i?u|units?|[a-zµμ]+/[a-zµμ]+\d?)\b)"
 _FIGURE = rf"(?:[<>≤≥]=? ?)?[-+−]?\.?\d(?:[\d.,/:x^-]*\d)?(?:[A-Za-z]+(?:/\w+)?|[+*#%]+)*+(?: ?{_UNIT}(?! [-+]?\d))?"
 _SMALL = (
-    r"(?i:an?|the|and|or|to|by|on|in|at|for|from|with|w/|over|under|than|about|x|no|not|is|was|are|were|of|has|had)"
+    r"(?i:an?|the|and|or|to|by|on|in|at|for|from|with|w/|over|under|than|about|x|no|not|is|was|are|were|of"
+    r"|has|had|this|s?he)"
 )
 _NAME = rf"(?!{_SMALL}(?![\w/]))[^\W\d_][\w/]*+(?:-[^\W\d_]\w*+)*+"
-_LINK = r"(?: ?[:=] ?|-(?=[-<>]?\.?\d)| (?:(?:is|was|are|were|of) )?)"
+_LINK = r"(?: ?[:=#] ?|-(?=[-<>]?\.?\d)| (?:(?:is|was|are|were|of) )?)"
 _UNITS = re.compile(
-    rf"(?P<name>{_NAME}){_LINK}(?P<value>{_FIGURE})(?![\w/-])|{BOX.pattern}|{_FIGURE}(?![\w/-])|[\w/'’]+(?:-\w+)*|\S"
+    rf"(?P<name>{_NAME}){_LINK}(?P<value>{_FIGURE})(?![\w/-])|{BOX.pattern}|(?P<bare>{_FIGURE})(?![\w/-])"
+    r"|[\w/'’]+(?:-\w+)*|\S"
 )
 
 
@@ -54,7 +56,7 @@ def _units(text: str) -> list[_Unit]:
     return [
         _Unit(f"{each['name'].casefold()} #", each["name"], each["value"], *each.span())
         if each["name"]
-        else _Unit(each[0].casefold(), "", "", *each.span())
+        else _Unit("#0" if each["bare"] else each[0].casefold(), "", each["bare"] or "", *each.span())
         for each in _UNITS.finditer(text)
     ]
 
@@ -74,20 +76,38 @@ def _trimmed(units: Sequence[_Unit]) -> Sequence[_Unit]:
     return units[kept[0] : kept[-1] + 1] if kept else []
 
 
+def _full_name(units: Sequence[_Unit], at: int, in_both: set[int], text: str) -> str:
+    "A value's name, with the few words before it if they are all that its phrase has, as in *Plt Ct*."
+    first = at
+    while first and at - first < 3 and first - 1 in in_both and re.fullmatch(_NAME, units[first - 1].key):
+        first -= 1
+    is_whole = not first or units[first - 1].name or units[first - 1].key in (",", ";", ":", "the")
+    return text[units[first if is_whole else at].start : units[at].start] + units[at].name
+
+
+def _around(units: Sequence[_Unit], at: int) -> Sequence[_Unit]:
+    "A figure with no name, and the word after it, or else the word before."
+    if units[at + 1 :] and re.fullmatch(_NAME, units[at + 1].key):
+        return units[at : at + 2]
+    return units[at - 1 : at + 1] if at and units[at - 1].key.isalpha() else [units[at]]
+
+
 def _parts(earlier: str, later: str) -> Iterator[str]:
     a, b = _units(earlier), _units(later)
     common = shared([unit.key for unit in a], [unit.key for unit in b])
     common = [(i, j) for i, j in common if _trimmed([a[i]])]  # a comma is no landmark
-    last_i = last_j = -1
+    last_i, last_j, in_both = -1, -1, {j for _, j in common}
     for i, j in [*common, (len(a), len(b))]:
         gone, come = _trimmed(a[last_i + 1 : i]), _trimmed(b[last_j + 1 : j])
         if gone or come:
-            if not any(unit.key[0].isalpha() for unit in gone + come) and i < len(a):
-                gone, come = a[last_i + 1 : i + 1], b[last_j + 1 : j + 1]
+            if not any(unit.key[0].isalpha() for unit in (*gone, *come)):
+                back = int(i == len(a) and last_i >= 0)
+                gone, come = _trimmed(a[last_i + 1 - back : i + 1]), _trimmed(b[last_j + 1 - back : j + 1])
             first, second = _quote(earlier, gone), _quote(later, come)
             yield f"{first}, then {second}" if gone and come else f"drops {first}" if gone else f"adds {second}"
         if i < len(a) and a[i].value != b[j].value:
-            yield f"{b[j].name}: {a[i].value}, then {b[j].value}"
+            named = f"{_full_name(b, j, in_both, later)}: {a[i].value}, then {b[j].value}"
+            yield named if a[i].name else f"{_quote(earlier, _around(a, i))}, then {_quote(later, _around(b, j))}"
         last_i, last_j = i, j
 
 # %% ../../nbs/reference/words/13_differences.ipynb #efb064a2
@@ -119,7 +139,8 @@ def _dated_parts(earlier: dict[tuple[str, int], str], later: dict[tuple[str, int
 def row_differences(earlier: Cells, earlier_heads: Cells, later: Cells, later_heads: Cells) -> str:
     "The same for two rows of tables."
     if len(earlier) != len(earlier_heads) or len(later) != len(later_heads):
-        return differences(" | ".join(earlier), " | ".join(later))
+        texts = [", ".join(filter(None, cells)) for cells in (earlier, later)]
+        return differences(*texts) if texts[0] != texts[1] else "the same values in other columns"
     old = dict(zip(_numbered(earlier_heads), earlier, strict=True))
     new = dict(zip(_numbered(later_heads), later, strict=True))
     parts = list(_dated_parts(old, new))
