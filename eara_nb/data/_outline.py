@@ -160,10 +160,10 @@ def _bare_rank(item: Item, after: Item, follows_heading: bool) -> tuple[int, boo
         return _Rank.LINE, False
     if is_usual:
         return (_Rank.CAPITALS if text.isupper() else _Rank.USUAL), text[0].isupper() or " " not in text
-    if _STATE.fullmatch(text) and not _indent(item) > _indent(after):
-        return _Rank.OTHER, False
     if text.isupper() and len(text) > 5 and any(map(str.islower, after.text)):
         return (_Rank.CAPITALS, True) if stands_apart else (_Rank.OTHER, False)
+    if _STATE.fullmatch(text) and _indent(item) <= _indent(after):
+        return _Rank.OTHER, False
     if _VALUE.fullmatch(after.text):
         return _Rank.LINE, False
     heads_list, is_close = _marker(after) or after.cells or BOX.match(after.text), "\n\n" not in after.lead

@@ -140,10 +140,13 @@ class _Left(NamedTuple):
     item: Item
     gap: tuple[Section, int]
     is_alone: bool  # in that gap
+    has_twin: bool  # its words are left over in the other note too
     drugs: set[str]
 
 
-def _left(items: Sequence[Item], sections: Sequence[Section], copies: Pairs, paired: set[int]) -> list[_Left]:
+def _left(
+    items: Sequence[Item], sections: Sequence[Section], copies: Pairs, paired: set[int], twins: set[str]
+) -> list[_Left]:
     last, gaps = dict[Section, int](), dict[int, tuple[Section, int]]()
     for number, section in enumerate(sections):
         if number in copies:
@@ -151,7 +154,10 @@ def _left(items: Sequence[Item], sections: Sequence[Section], copies: Pairs, pai
         elif number not in paired:
             gaps[number] = section, last.get(section, -1)
     sizes = Counter(gaps.values())
-    return [_Left(number, items[number], gap, sizes[gap] == 1, _drugs(items[number])) for number, gap in gaps.items()]
+    return [
+        _Left(number, items[number], gap, sizes[gap] == 1, items[number].body in twins, _drugs(items[number]))
+        for number, gap in gaps.items()
+    ]
 
 
 class _Candidate(NamedTuple):
@@ -168,7 +174,7 @@ def _candidate(old: _Left, new: _Left, cosine: float, in_place: bool) -> _Candid
     a, b, in_section = old.item, new.item, old.gap[0] == new.gap[0]
     likeness = 1.0 if a.body and a.body == b.body else (cosine + _overlap(a, b)) / 2
     is_short = all(len(re.findall(r"[^\W\d]{2,}", item.body)) <= _SHORT for item in (a, b))
-    replaces = old.gap == new.gap and old.is_alone and new.is_alone
+    replaces = old.gap == new.gap and old.is_alone and new.is_alone and old.has_twin == new.has_twin
     has_name = (_slot(a) is not None and _slot(a) == _slot(b)) or (bool(old.drugs) and old.drugs == new.drugs)
     other_drugs = bool(old.drugs and new.drugs) and not old.drugs & new.drugs
     in_slot = in_section and (has_name or (is_short and replaces and not other_drugs))
@@ -298,7 +304,9 @@ def diff(earlier: Sequence[Item], later: Sequence[Item], comparer: Any) -> tuple
     relabelled = (j for j, i in pairs.items() if earlier[i].label and later[j].label not in ("", earlier[i].label))
     edits = [_Candidate(1, j, pairs[j], 1.0, True, True) for j in relabelled]
     if len(used) < len(earlier) and len(links) < len(later):
-        gone, come = _left(*old, {i: i for i in copies.values()}, used), _left(*new, copies, set(links))
+        twins = {item.body for i, item in enumerate(earlier) if i not in used}
+        twins &= {item.body for j, item in enumerate(later) if j not in links}
+        gone, come = _left(*old, {i: i for i in copies.values()}, used, twins), _left(*new, copies, set(links), twins)
         edits += _best(_candidates(gone, come, pairs, comparer))
     judged = dict(_judged(edits, old, new, comparer))
     links |= judged

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby, takewhile
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -71,6 +72,7 @@ class _Chart:
 
     def __init__(self, notes: Sequence[Note]) -> None:
         self.notes, self.profiles, self.count = notes, list(map(_Profile, notes)), 0
+        self.of_a_kind = cache(_of_a_kind)
         self.had, self.named = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
 
     def item(self, place: _Place) -> Item:
@@ -79,7 +81,7 @@ class _Chart:
     def latest(self, numbers: Sequence[int], like: int | None = None) -> list[int]:
         "The last of these notes, or of those of one kind with the note `like`, and any that are tied with it."
         recent = reversed(numbers[-_LOOK_BACK:])
-        found = (n for n in recent if like is None or _of_a_kind(self.profiles[n], self.profiles[like]))
+        found = (n for n in recent if like is None or self.of_a_kind(self.profiles[n], self.profiles[like]))
         first = next(found, None)
         tied = takewhile(lambda n: first is not None and self.notes[n].turn == self.notes[first].turn, found)
         return [] if first is None else [first, *tied]
