@@ -58,6 +58,7 @@ def test_the_race_on_a_gpu(notebook, capsys):
     assert len(table) == 4
 
 
+@pytest.mark.slow
 def test_the_same_race_on_the_cpu(notebook):
     table = notebook("speed_benchmark").device_benchmark("cpu", random_pairs(16), first_word, sizes={}, rounds=1)
     assert len(table) == 4 and table.iloc[:, 0].str.contains("×").all()

@@ -43,7 +43,10 @@ class Candidates:
 def sheet_to_label(candidates: Candidates, count: int, labelled: Any = None) -> pd.DataFrame:
     "A sheet of up to `count` pairs that are not in `labelled`."
     earlier = earlier_sheets(labelled)
-    chosen = _spread(still_open(candidates.scores, earlier), count)
+    sections = {section for each in candidates.collections for section in each["section"]}
+    titles = {name for section in sections for name in section.split(" > ")}
+    scores = {pair: score for pair, score in candidates.scores.items() if titles.isdisjoint(pair)}
+    chosen = _spread(still_open(scores, earlier), count)
     if len(chosen) < count:
-        notice(f"Only {len(chosen)} pairs are new, and share no sentence with another.")
+        notice(f"Only {len(chosen)} pairs are new, hold no heading, and share no sentence with another.")
     return sheet_of(chosen, candidates.collections, earlier, candidates.scale)
