@@ -92,7 +92,7 @@ class RawNote(NamedTuple):
     def outline(self) -> list[Item]:
         if not self.is_cut:
             return outline("".join(line if line.endswith("\n") else f"{line}\n" for line in self.lines))
-        lines, items = list(self.lines), []
+        lines, items = list(self.lines), list[Item]()
         for line, start in zip(lines, accumulate((len(line) + 1 for line in lines), initial=0), strict=False):
             text = " ".join(split_lines([line], basic=True))
             kind = "heading" if re.fullmatch(r"([^\d ]+ ){0,4}[^\d ]+:", text) else "sentence"

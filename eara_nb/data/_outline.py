@@ -43,6 +43,9 @@ class Item(NamedTuple):
         return self.text.partition(":")[2].lstrip("*_ ") if self.label else self.text
 
 # %% ../../nbs/reference/data/15b_outline.ipynb #a7938c24
+_LABEL = re.compile(r"[*_]{0,2}((?:___|[^\W_])[^:.!?]{0,60}?)[*_]{0,2} ?:[*_]{0,2}(?: |$|(?<=[A-Za-z]:)(?=[A-Z]))")
+
+
 def _spans(line: Line) -> Iterator[tuple[int, int]]:
     "The sentences of a line, without the numbers of a list that runs along it."
     masked = MARK.sub(lambda mark: "_" * len(mark[0]), line.text)  # a mark may hold a stop
@@ -72,22 +75,40 @@ def _placed(line: Line, written: str) -> Iterator[tuple[str, int, int]]:
         yield line.text[start:end], place(start + 1) - 1, place(end)
 
 # %% ../../nbs/reference/data/15b_outline.ipynb #31556452
+def _signed(lines: Sequence[str]) -> Iterator[bool]:
+    'For each line, whether it is in a list that has a "+ cough", where "- fever" is a denial.'
+    for _, run in groupby(lines, lambda line: line.lstrip()[:1] in ("+", "-")):
+        own = list(run)
+        yield from [any(re.match(r"\s*\+ [^\W\d]", line) for line in own)] * len(own)
+
+
+def _wraps_at_stops(lines: Sequence[str], found: Sequence[Line]) -> Iterator[bool]:
+    "For each line `found`, whether its prose starts a new line only because the last sentence had filled its own."
+    width = max(
+        (len(lines[i]) for line in found if line.last > line.first for i in range(line.first, line.last + 1)), default=0
+    )
+    for line in found:
+        before, word = lines[line.first - 1] if line.first else "", line.text.partition(" ")[0]
+        is_prose = lines[line.first].split()[0] == word and line.text.endswith(".") and not _LABEL.match(line.text)
+        yield is_prose and not line.cells and before.endswith(".") and len(before) <= width < len(f"{before} {word}")
+
+
+def _lead(gap: str, is_first: bool) -> str:
+    "What stands between two items, as at most two line breaks, an indent and a marker."
+    *above, own = f"{gap}.".splitlines()
+    return "\n" * min(len(above), 2) + own[:-1].expandtabs(4) if above or is_first else f" {own[:-1].lstrip()}"
+
+# %% ../../nbs/reference/data/15b_outline.ipynb #e4360c49
 def _pieces(text: str) -> Iterator[Item]:
-    lines = text.splitlines(keepends=True)
-    starts, done = [0, *accumulate(map(len, lines))], 0
-    has_plus = [bool(re.match(r"\s*\+ [^\W\d]", line)) for line in lines]
-    is_signed = []  # in a list that has "+ cough", "- fever" is a denial
-    for _, run in groupby(range(len(lines)), lambda i: lines[i].lstrip()[:1] in ("+", "-")):
-        numbers = list(run)
-        is_signed += [any(has_plus[i] for i in numbers)] * len(numbers)
-    for line in unwrapped([[each.rstrip() for each in lines]] if lines else []):
+    whole = text.splitlines(keepends=True)
+    lines, starts, done = [line.rstrip() for line in whole], [0, *accumulate(map(len, whole))], 0
+    found, is_signed = list(unwrapped([lines] if lines else [])), list(_signed(lines))
+    for line, goes_on in zip(found, _wraps_at_stops(lines, found), strict=True):
         at, written = starts[line.first], text[starts[line.first] : starts[line.last + 1]]
         if is_signed[line.first] and not line.cells:
             line = line._replace(text=" ".join(written.split()))
         for words, start, end in _placed(line, written):
-            *above, own = f"{text[done : at + start]}.".splitlines()
-            lead = "\n" * min(len(above), 2) + own[:-1].expandtabs(4) if above or not done else own[:-1].lstrip()
-            lead = lead if above or not done else f" {lead}"
+            lead = " " if goes_on and done < at else _lead(text[done : at + start], not done)
             has_gaps = line.first == line.last and not line.cells and "  " in written[start:end]
             cells, spaced = tuple(map(unmarked, line.cells)), unmarked(written[start:end]) if has_gaps else ""
             yield Item(unmarked(words), at + start, at + end, lead, cells=cells, spaced=spaced)
@@ -116,7 +137,6 @@ _USUAL = re.compile(
 _STATE = re.compile(  # of what a list holds
     r"(?i)(on hold|held|holding|stopped|discontinued|resolved|(in)?active|scheduled|as needed|prn|(not )?taking)"
 )
-_LABEL = re.compile(r"[*_]{0,2}((?:___|[^\W_])[^:.!?]{0,60}?)[*_]{0,2} ?:[*_]{0,2}(?: |$|(?<=[A-Za-z]:)(?=[A-Z]))")
 _BOLD = re.compile(r"(\*\*|__)[^\W_][^*_]{0,60}\1")
 _TITLE = re.compile(r"(?i).*\b(note|report|summary|letter)\b[*_]*")
 _VALUE = re.compile(r"[-+<>≤≥(]? ?\d\S*( [\d.,/*-]+)*( \S+)?|\(?(\+{1,4}|\+/-|[-±↑↓])\)?")
@@ -206,7 +226,6 @@ class _Open(NamedTuple):
     name: str
     rank: int
     indent: int
-    marked: bool
 
 
 def _force(item: Item, rank: int, stack: Sequence[_Open], is_first_child: bool, in_problem: bool) -> int:
@@ -218,8 +237,7 @@ def _force(item: Item, rank: int, stack: Sequence[_Open], is_first_child: bool, 
     if in_problem and _Rank.PROBLEM in ranks and rank > _Rank.CAPITALS and (item.label or "\n\n" in item.lead):
         return max(rank, _Rank.LABEL)
     if not item.label:
-        goes_on = item.kind == "sentence" and rank == _Rank.LINE and "\n\n" not in item.lead  # as if after a wrap
-        return min(rank, _Rank.PROBLEM) if is_apart else _Rank.VALUE if goes_on and stack and stack[-1].marked else rank
+        return min(rank, _Rank.PROBLEM) if is_apart else rank
     is_usual = _USUAL.fullmatch(item.label)
     if (is_apart and (is_usual or rank not in ranks)) or (is_usual and item.label.isupper() and not is_first_child):
         return min(rank, _Rank.CAPITALS)
@@ -323,7 +341,7 @@ def outline(text: str) -> list[Item]:
         found.append(item._replace(path=tuple(each.name for each in stack if each.name), depth=len(stack)))
         may_head = (rank < _Rank.LINE or item.kind == "entry") and rank != _Rank.VALUE and len(stack) < _DEEPEST
         if may_head:
-            stack.append(_Open("" if item.cells else _name(item)[:200], rank, indent, bool(_marker(item))))
+            stack.append(_Open("" if item.cells else _name(item)[:200], rank, indent))
         if rank != _Rank.VALUE or item.kind != "heading":
             is_first_child = may_head and rank < _Rank.LINE and not (item.label and item.body)
     return found

@@ -150,7 +150,7 @@ def _joins(page: list[str], cells: list[Cells], width: int | None, basic: bool) 
 def _laid_out(pages: Iterable[list[str]], basic: bool) -> Iterator[tuple[str, Cells, int | None, bool | None]]:
     for written in pages:
         page, width = written if basic else list(with_bullets(written)), _wrap_width(written)
-        cells = [()] * len(page) if basic else cells_of(page)
+        cells = [Cells()] * len(page) if basic else cells_of(page)
         for line, own, joins in zip(page, cells, _joins(page, cells, width, basic), strict=True):
             needs_bars = own and "|" not in line and ("\t" in line or not all(own))
             yield " | ".join(own) if needs_bars else line, own, width, joins

@@ -103,7 +103,7 @@ def _recut(earlier: Sequence[Item], later: Sequence[Item], pairs: Pairs) -> Iter
     for new in _runs(len(later), pairs):
         old = after.get(pairs.get(new[0] - 1, -1), [])
         was, now = [earlier[i].text for i in old], [later[j].text for j in new]
-        if was != now and " ".join(was) == " ".join(now) and earlier[old[0]].path == later[new[0]].path:
+        if " ".join(was) == " ".join(now) and earlier[old[0]].heads == later[new[0]].heads:
             ends, starts = list(accumulate(len(text) + 1 for text in was)), accumulate(len(text) + 1 for text in now)
             yield {j: old[bisect_left(ends, end)] for j, end in zip(new, starts, strict=True)}, old
 
