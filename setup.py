@@ -20,10 +20,10 @@ setup(
     keywords=settings["keywords"],
     license=settings["license"],
     python_requires=f">={settings['min_python']}",
-    # The samples, word lists and page templates stand once, in data/, and are installed as eara_nb/bundled.
+    # The samples, word lists, weights and page templates stand once, in data/, and are installed as eara_nb/bundled.
     packages=[*find_packages(include=["eara_nb", "eara_nb.*"]), "eara_nb.bundled"],
     package_dir={"eara_nb.bundled": "data"},
-    package_data={"eara_nb": ["py.typed"], "eara_nb.bundled": ["sample/*", "words/*", "pages/*"]},
+    package_data={"eara_nb": ["py.typed"], "eara_nb.bundled": ["sample/*", "words/*", "weights/*", "pages/*"]},
     install_requires=settings["requirements"].split(),
     extras_require={"dask": dask, "dev": [*settings["dev_requirements"].split(), *dask]},
     entry_points={"console_scripts": settings["console_scripts"].split()},

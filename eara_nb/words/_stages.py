@@ -130,6 +130,7 @@ def other_stages(a: str, b: str) -> Iterator[Clash]:
             yield Clash(kind, kind, listed(mine - yours), listed(yours - mine))
     if is_open(a) != is_open(b) and re.search(rf"\b{_PAST}\b|{_AUXILIARY}", b if is_open(a) else a):
         yield Clash("stage", "stage", *(("to do", "done") if is_open(a) else ("done", "to do")))
-    if ("resume" in _named(_COURSES, a)) != ("resume" in _named(_COURSES, b)):
-        yield Clash("course", "course", listed(_named(_COURSES, a)), listed(_named(_COURSES, b)))
+    mine, yours = _named(_COURSES, a), _named(_COURSES, b)
+    if (mine < yours or yours < mine) and (mine ^ yours) & {"resume", "hold"}:  # these never go without saying
+        yield Clash("course", "course", listed(mine - yours), listed(yours - mine))
     yield from _tense(a, b)
