@@ -81,22 +81,19 @@ def framed(a: str, b: str) -> tuple[str, str]:
     return f"About the patient: {a.rstrip('.')}.", f"About the patient: {b.rstrip('.')}."
 
 # %% ../../nbs/4_meaning/01_compare.ipynb #7b813eaa
-_FADES_AFTER = dict.fromkeys(
-    ["term", "word", "added term", "added figure", "denial", "negation", "hedge", "opposite"], 10
-)
-_FADES_AFTER |= {"stage": 20, "tense": 20}  # words; chosen on the development sets
-_FIGURES = {"figure", "duration", "day"}
+_SHORT = 10  # words, as in a line of a note; chosen on the development sets
+_FADING = ["term", "word", "added term", "added figure", "denial", "negation", "hedge", "opposite"]
+_FADES_AFTER = dict.fromkeys(_FADING, _SHORT) | dict.fromkeys(["stage", "tense"], 2 * _SHORT)
+_ADDED = {"term": "added term", "figure": "added figure", "day": "added time", "duration": "added time"}
 
 
-def _signal(finding: Clash) -> str:
-    if finding.first and finding.second:
-        return finding.kind
-    added = {"term": "added term", "figure": "added figure", "day": "added time", "duration": "added time"}
-    return added.get(finding.kind, finding.kind)
+def _signals(found: Sequence[Clash], words: int) -> dict[str, float]:
+    names = [each.kind if each.first and each.second else _ADDED.get(each.kind, each.kind) for each in found]
+    return {name: min(1.0, _FADES_AFTER.get(name, words) / words) for name in names}
 
-
+# %% ../../nbs/4_meaning/01_compare.ipynb #9bb27ab0
 class Ruled(NamedTuple):
-    "The `signals` of the rules, and the `texts` that the network should read, unless they have become one."
+    "The `signals` of the rules, and the `texts` that the network should read, if it need read any."
 
     signals: dict[str, float]
     texts: tuple[str, str] | None
@@ -106,20 +103,19 @@ def rule_signals(a: str, b: str) -> Ruled:
     "All that is known of a pair before the network reads it."
     first, second = prepared(a, b)
     words = max(min(len(first.split()), len(second.split())), 1)
-    names = map(_signal, findings(a, b, (first, second)))
-    signals = {name: min(1.0, _FADES_AFTER.get(name, words) / words) for name in names}
-    if _FIGURES & signals.keys():  # the signals speak for the figures, so the network judges only the words
+    signals = _signals(findings(a, b, (first, second)), words)
+    if signals.keys() & {"figure", "duration", "day"}:
         signals["ratio"], steps, second = moves(first, second)
         signals["steps"] = float(np.log1p(steps))
     return Ruled(signals, None if wording(first) == wording(second) else framed(*explained(first, second)))
 
 # %% ../../nbs/4_meaning/01_compare.ipynb #26fc39b5
-_CERTAIN = 6.0  # log-odds, about the most that the default network gives
+_CERTAIN, _GREATEST_DOUBT = 4.0, 10.0  # log-odds: the default network seldom gives more than 4, or less than -6
 
 
 def network_signals(odds: float) -> dict[str, float]:
     "The signals for the log-odds that one sentence follows from the other."
-    doubt = _CERTAIN - float(np.clip(odds, -_CERTAIN, _CERTAIN))
+    doubt = float(np.clip(_CERTAIN - odds, 0, _GREATEST_DOUBT))
     return {"doubt": doubt, "objection": 1.0} if odds < 0 else {"doubt": doubt}
 
 # %% ../../nbs/4_meaning/01_compare.ipynb #4178f9f1

@@ -26,7 +26,7 @@ from ..data._versioned import read_record
 
 # %% ../../nbs/4_meaning/07_head.ipynb #05e6a4b7
 Signals = Mapping[str, float]
-PASS_MARK = float(logit(0.7))  # the lowest tenth at which the development sets, each left out, kept 98% of changes
+PASS_MARK = float(logit(0.75))  # chosen on the development sets, to catch about 98% of changes
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class TaughtHead(Head):
         return min(taught, shipped_head("same").odds(signals))
 
 # %% ../../nbs/4_meaning/07_head.ipynb #d0974bcf
-_SPREAD, _SPREAD_OF_BIAS = 1.0, 3.0  # in log-odds, chosen on the development half of the trials' outcomes
+_SPREAD = 1.0  # in log-odds, chosen on the development half of the trials' outcomes
 
 
 def teach(signals: Sequence[Signals], same: Sequence[bool]) -> TaughtHead:
@@ -99,7 +99,7 @@ def teach(signals: Sequence[Signals], same: Sequence[bool]) -> TaughtHead:
     rows, labels = [each for each, _ in usable], [label for _, label in usable]
     for each in (each for each, label in usable if label):
         reach |= {name: max(extent, reach.get(name, 0.0)) for name, extent in _extent(each).items()}
-    spread = Head(_SPREAD_OF_BIAS, {name: _SPREAD + weight for name, weight in shipped.weights.items()})
+    spread = Head(_SPREAD, {name: _SPREAD + weight for name, weight in shipped.weights.items()})
     totals = {label: labels.count(label) for label in set(labels)}
     counts = np.array([len(labels) / len(totals) / totals[label] for label in labels])
     head = fit_head(rows, labels, shipped, spread, counts)

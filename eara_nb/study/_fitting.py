@@ -17,7 +17,7 @@ from ._change_sets import change_set
 FITTED_SETS = ["ours", "kinds", "MEDEC", "preprints", "STS-B"]
 _GROUPS = [  # the signals, their prior weight, and its spread
     ("dose, drug, form, side, mark, figure, duration, day", 12.0, 0.0),
-    ("objection", 3.0, 0.0),
+    ("objection", 1.0, 0.0),
     ("stage, course, tense", 9.0, 1.0),
     ("person, denial, negation, hedge, opposite, plural, term, added figure, added time", 7.0, 1.5),
     ("word, added term, both sides, doubt", 1.0, 1.5),

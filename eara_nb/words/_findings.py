@@ -20,23 +20,24 @@ from ._spelling import NUMBER
 from ._stages import other_stages
 
 # %% ../../nbs/reference/words/17_findings.ipynb #5239da2a
-_BOX = re.compile(
-    rf"{BOX.pattern}|[⦿⊙◎⊗⊠🔘🔲🔳🗸🗹🗷🗵✕✖☓√❎⭕]|[\[({{] ?[xX*•√✔✓✗✘] ?[\])}}]|\[[-+YN]\]|\[ +\]|\( *\)|(?<!\w)_+[xX✓]_+"
+_MORE_BOXES = (
+    r"[⦿⊙◎⊗⊠🔘🔲🔳🗸🗹🗷🗵✕✖☓√❎⭕]|[\[({<] ?[xXo#*•√✔✓✗✘] ?[\])}>]|\[[-+YN]\]|[\[(<] +[\])>]|\(\)|(?<!\w)_+[xX✓]_+"
 )
-_EMPTY = re.compile(r"[☐□▢◻⬜○◯⚪❏❑❒🔲⭕\uf0a8]|[\[(][ _]*[\])]")
+_BOX = re.compile(f"{BOX.pattern}|{_MORE_BOXES}")
+_EMPTY = re.compile(r"[☐□▢◻⬜○◯⚪❏❑❒🔲⭕\uf0a8]|[\[(<][ _]*[\])>]")
 _CROSSED = re.compile(r"[☒✗✘❌✕✖☓❎🗷🗵\uf0fd]|\[[-N]\]")
 
 
 def _boxes(text: str) -> set[object]:
-    "The state of each box, with the words after it if there are several."
+    "The state of each box. It goes by the words after it, and by its number too unless those tell it from the rest."
     boxes = _BOX.findall(text)
     states = ["empty" if _EMPTY.fullmatch(box) else "crossed" if _CROSSED.search(box) else "marked" for box in boxes]
     if set(states) == {"empty", "crossed"}:
         states = [state.replace("crossed", "marked") for state in states]
     labels = [words.strip(" .,;").lower() for words in _BOX.split(text)[1:]] if len(boxes) > 1 else [""] * len(boxes)
-    return {
-        f"{number} {state} {label}".strip() for number, (state, label) in enumerate(zip(states, labels, strict=True), 1)
-    }
+    if not all(labels) or len(set(labels)) < len(labels):
+        labels = [f"{number} {label}".strip() for number, label in enumerate(labels, 1)]
+    return {f"{state} {label}" for state, label in zip(states, labels, strict=True)}
 
 
 def _signs(text: str) -> dict[str, str]:

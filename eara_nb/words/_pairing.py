@@ -59,17 +59,24 @@ _MULTIPLIED = [
     ),
     re.compile(rf"{_COUNT} {_PIECE} (?:of |x )?{_NAME}{_STRENGTH}(?P<more>)(?: each(?! [a-z]))?"),
     re.compile(rf"{_STRENGTH}(?P<name>)(?: {_PIECE})?[,:;]?(?P<more>)(?: x| -| take| give)? {_COUNT} {_PIECE}"),
-    re.compile(rf"{_STRENGTH}(?P<name>) {_PIECE},? (?:take |give ){_COUNT}(?P<more>)\b(?![./-]\d| times)"),
+    re.compile(rf"{_STRENGTH}(?P<name>) {_PIECE}[,:;.]? (?:take |give ){_COUNT}(?P<more>)\b(?![./-]\d| times)"),
+]
+
+
+_LIQUID = rf"(?P<strength>{NUMBER}) (?P<unit>m?g|mcg) ?(?:/|per|in) ?(?:(?P<per>[1-9]\d*) )?ml\)?"
+_MULTIPLIED += [
+    re.compile(rf"{_LIQUID}(?P<name>)(?P<more>)[,:;]? (?:take |give )?(?P<count>{NUMBER}) ml\b(?!/)"),
+    re.compile(rf"(?<![\w./-])(?P<count>{NUMBER}) ml of {_NAME}\(?{_LIQUID}(?P<more>)"),
 ]
 
 
 def _total(hit: re.Match[str]) -> str:
-    total = Decimal(hit["count"]) * Decimal(hit["strength"])
+    total = Decimal(hit["count"]) * Decimal(hit["strength"]) / Decimal(hit.groupdict().get("per") or 1)
     return f"{hit['name']}{total.normalize():f} {hit['unit']}{hit['more']}"
 
 
 def totalled(text: str) -> str:
-    "A text in one spelling, with each count of tablets and their strength as one dose."
+    "A text in one spelling, with each count of tablets, or volume of a liquid, and its strength as one dose."
     for pattern in _MULTIPLIED:
         text = pattern.sub(_total, text)
     return text
@@ -153,12 +160,18 @@ def aligned(a: str, b: str) -> str:
     return edited(b, edits)
 
 # %% ../../nbs/reference/words/15_pairing.ipynb #c6c54f50
+_INERT_SALTS = {"", "hydrochloride", "besylate", "mesylate", "maleate"}  # but oxalate stones are not just stones
+
+
 def _plain_drugs(a: str, b: str) -> tuple[str, str]:
     first, second = products(a), products(b)
     ours, theirs = list[_Edit](), list[_Edit]()
     for drug in first.keys() & second.keys():
         has_brand = any(name for *_, name in first[drug].edits + second[drug].edits)
-        if (has_brand or first[drug].release) and not any(other_forms({drug: first[drug]}, {drug: second[drug]})):
+        is_inert = {first[drug].salt, second[drug].salt} <= _INERT_SALTS
+        if (has_brand or is_inert or first[drug].release) and not any(
+            other_forms({drug: first[drug]}, {drug: second[drug]})
+        ):
             ours += first[drug].edits
             theirs += second[drug].edits
     return edited(a, ours), edited(b, theirs)

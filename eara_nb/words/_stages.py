@@ -39,7 +39,7 @@ _FORMS = {
     "to do": rf"(?:(?:{_WILL}|\bto) be|{_WILL}|^\w+ to|\bneeds) ([a-z]+)|{_START}{_BARE}",
     "done": rf"(?<!\bis )(?<!\bare )(?<!\bbe )(?<!being )\b({_PAST})\b",
     "going on": rf"(?:{_START}|\b(?:is|are) )([a-z]{{2,}}ing)\b|\bbeing ({_PAST})\b|\b([a-z]{{2,}}ing)(?=[.,;]|$)",
-    "present": rf"\b({_WITH_S})",
+    "present": rf"\b({_WITH_S})|\b(?:i|we|you|they|{_WITH_S}) {_BARE}",
 }
 _REPORTING = """show reveal demonstrate report state say deny note endorse describe complain mention suggest indicate
 confirm find see hear observe identify detect appreciate appear present continue remain"""
@@ -60,7 +60,9 @@ _STAGES = {
     "offered": r"offer(?:s|ed|ing)?",
     "advised": r"recommend\w*|advis(?:e[sd]?|ing)|suggested|propos(?:e[sd]?|ing)|encourag\w+|urged|instructed|told to",
     "arranged": r"(?<!in )order(?:s|ed|ing)?|plan(?:s|ned|ning)?(?!:)|(?:re)?schedul\w+|booked|request\w*|arrang\w+"
-    r"|await\w*|pending|due(?! to)|listed for|referr(?:ed|al)|prescribed|intend\w*|consented for|anticipated",
+    r"|await\w*|pending|due(?! to)|listed for|referr(?:ed|al)|prescribed|intend\w*|consented for|anticipated"
+    r"|(?:is|are) (?:needed|required|indicated)",
+    "supplied": r"dispensed|supplied",
     "tried": r"attempt\w*",
     "refused": r"refus\w+|decline[sd](?! (?:from|by|to \d))",
     "put off": r"cancel\w*|defer\w*|postpon\w+|aborted|abandoned",
@@ -81,12 +83,12 @@ def _named(kinds: dict[str, str], text: str) -> set[object]:
 
 # %% ../../nbs/reference/words/16_stages.ipynb #5d5256e9
 _ORDERS = """add adjust administer admit apply ask assess begin call change check collect consult decrease discontinue
-draw evaluate get give hold increase initiate insert measure notify obtain page perform place pull recheck reduce refer
-remove repeat replace replete restart resume send start stop switch take titrate transfer transfuse treat try update
-wean withhold"""
+draw evaluate get give hold increase initiate insert measure notify obtain page perform place pull put recheck reduce
+refer remove repeat replace replete restart resume send start stop switch take titrate transfer transfuse treat try
+update wean withhold"""
 _AUXILIARY = r"\b(?:is|are|was|were|has|have|had)\b"
 _FINITE = rf"{_AUXILIARY}|\b{_PAST}(?:$|[.,;]| (?:on|in|at|to|by|for|with|from|today|yesterday|back|\d))"
-_BEFORE_AN_ARTICLE = rf"(?!{_PAST} |with|for |\w+(?:ing|s|er|re|ly) )[a-z]{{3,}} (?:the|his|her)"
+_BEFORE_AN_ARTICLE = rf"(?!{_PAST} |with|for |had |not |\w+(?:ing|s|er|re|ly) )[a-z]{{3,}} (?:the|his|her|an?)"
 _ORDER = re.compile(
     rf"{_WILL}\b|\bto be {_PAST}|\bneeds\b"
     rf"|{_START}(?![^,;]*(?:{_FINITE}))(?:{'|'.join(_ORDERS.split())}|{_BEFORE_AN_ARTICLE}) "
@@ -102,9 +104,9 @@ _SUBJECT = r"\b(?:s?he|patient) (?:\w+ly |still )?"
 _NOT_REPORTING = rf"(?!(?:\w+ )?(?:{'|'.join(sorted(_TIMELESS))})(?:e?[sd]|e?n|ing)?\b|found|said)"
 _NOT_PERFECT = rf"(?!(?:not |never |\w+ly )?(?:been|had|{_PAST})\b|a history)"
 _TENSES = {
-    "present": rf"\b(?:is|are|does)\b(?! to be| being) {_NOT_REPORTING}|\bha(?:s|ve) {_NOT_PERFECT}"
+    "present": rf"\b(?:am|is|are|does|can)\b(?! to be| being) {_NOT_REPORTING}|\bha(?:s|ve) {_NOT_PERFECT}"
     rf"|{_SUBJECT}{_NOT_REPORTING}(?!was|has|does){_WITH_S}|\b(?:currently|ongoing|active)\b",
-    "past": rf"\b(?:was|were|did)\b {_NOT_REPORTING}|(?<!has )(?<!have )(?<!not )(?<!never )\bhad\b"
+    "past": rf"\b(?:was|were|did|could)\b {_NOT_REPORTING}|(?<!has )(?<!have )(?<!not )(?<!never )\bhad\b"
     rf"|{_SUBJECT}{_NOT_REPORTING}{_PAST}\b|\b(?:used to|previously|formerly|in the past)\b",
 }
 
@@ -116,21 +118,32 @@ def _tense(a: str, b: str) -> Iterator[Clash]:
         yield Clash("tense", "tense", *(("present", "past") if present > 0 else ("past", "present")))
 
 # %% ../../nbs/reference/words/16_stages.ipynb #e504fbeb
-def other_stages(a: str, b: str) -> Iterator[Clash]:
-    "Where two texts in one spelling differ in the `stage` of an action, the `course` of a treatment, or the `tense`."
+def _regular(text: str) -> str:
+    "`text` with its clipped verbs whole. *D/c* may be *discharge* too, but only its form matters here."
+    text = re.sub(r"\bd/?c(?:'?e?(d))?\b", r"discontinue\1", text)
+    return re.sub(r"(?<=[a-z]{4})'d\b", "ed", text)
+
+
+def _other_forms(a: str, b: str) -> Iterator[Clash]:
     first, second = verb_forms(a), verb_forms(b)
     for stem in sorted(first.keys() & second.keys() - _TIMELESS):
         ours, theirs = first[stem] - second[stem], second[stem] - first[stem]
         if ours and theirs and "done" in ours | theirs:
-            kind = "tense" if "present" in ours | theirs else "stage"
-            yield Clash(kind, stem, listed(ours), listed(theirs))
-    for kind, names in ("stage", _STAGES), ("course", _COURSES):
-        mine, yours = _named(names, a), _named(names, b)
-        if mine - yours and yours - mine:
-            yield Clash(kind, kind, listed(mine - yours), listed(yours - mine))
-    if is_open(a) != is_open(b) and re.search(rf"\b{_PAST}\b|{_AUXILIARY}", b if is_open(a) else a):
+            yield Clash("tense" if "present" in ours | theirs else "stage", stem, listed(ours), listed(theirs))
+
+
+def _other_names(kind: str, names: dict[str, str], a: str, b: str) -> Iterator[Clash]:
+    ours, theirs = _named(names, a) - _named(names, b), _named(names, b) - _named(names, a)
+    if (ours and theirs) or (ours | theirs) & {"resume", "hold"}:  # these two never go without saying
+        yield Clash(kind, kind, listed(ours), listed(theirs))
+
+
+def other_stages(a: str, b: str) -> Iterator[Clash]:
+    "Where two texts in one spelling differ in the `stage` of an action, the `course` of a treatment, or the `tense`."
+    a, b = _regular(a), _regular(b)
+    yield from _other_forms(a, b)
+    yield from _other_names("stage", _STAGES, a, b)
+    yield from _other_names("course", _COURSES, a, b)
+    if is_open(a) != is_open(b) and re.search(rf"\b{_PAST}\b|{_AUXILIARY}|in (?:place|situ)", b if is_open(a) else a):
         yield Clash("stage", "stage", *(("to do", "done") if is_open(a) else ("done", "to do")))
-    mine, yours = _named(_COURSES, a), _named(_COURSES, b)
-    if (mine < yours or yours < mine) and (mine ^ yours) & {"resume", "hold"}:  # these never go without saying
-        yield Clash("course", "course", listed(mine - yours), listed(yours - mine))
     yield from _tense(a, b)
