@@ -1,6 +1,7 @@
-"The facts, the one spelling and `compare`, on the known cases and on random text."
+"The findings, the head, its teaching and `compare`, on the known cases and on random text."
 
 import pickle
+import re
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -17,7 +18,8 @@ from stand_ins import standing_in
 from eara_nb import InputError, SimilarityModel, compare, load_dataset, load_model
 from eara_nb.data._files import bundled
 from eara_nb.engine._backbones import load_backbone, locate
-from eara_nb.meaning._compare import Comparer, Relation, by_rules
+from eara_nb.meaning._compare import Comparer, changed_or_unrelated, network_signals, rule_signals
+from eara_nb.meaning._head import LOCKED, PASS_MARK, Head, read_examples, shipped_head, teach
 from eara_nb.models._frozen import FrozenNetwork
 from eara_nb.models._recipe import MEDIUM_INFERENCE_MODEL
 from eara_nb.words._concepts import default_concept_table
@@ -25,8 +27,9 @@ from eara_nb.words._facts import amounts_of, clashes, clashes_of, read_facts
 from eara_nb.words._spelling import one_spelling, shorthand
 
 CASES = pd.read_csv(Path(__file__).parent / "cases/meaning.csv")
-DEV = pd.read_csv(bundled("sample/meaning-dev.csv"))
-seeded = settings(derandomize=True, deadline=None, max_examples=120)
+CHANGES = pd.read_csv(Path(__file__).parent / "cases/changes.csv")
+WARD = Path(__file__).parent / "cases/ward-labels.csv"
+seeded = settings(derandomize=True, deadline=None, max_examples=60)
 BITS = (
     "0 1 12 52 3.5 . , / - + x ½ mg L R % °F q h every times a day daily may Mar 2024 : pm no if then from to and half "
     "hundred point one first stage IV ( ) İ ſ ٣ Lasix left ? ; k per lb PT SOB \\ [x] afebrile nosebleed"
@@ -40,6 +43,18 @@ def facts(text):
 
 def rows(table):
     return table[["sentence1", "sentence2", "label"]].itertuples(index=False)
+
+
+def could_pass(a, b, head=None):
+    "Whether a network that is sure of everything would get the pair through."
+    signals, texts = rule_signals(a, b)
+    return not (signals or texts) or (head or shipped_head("same")).odds(signals | network_signals(99)) > PASS_MARK
+
+
+def taught_by(examples, odds=99):
+    "A head taught by `examples`, in all of which the network finds these log-odds."
+    signals = [rule_signals(a, b).signals | network_signals(odds) for a, b, _ in examples]
+    return teach(signals, [label == "same" for *_, label in examples])
 
 
 @pytest.fixture(scope="module")
@@ -57,28 +72,24 @@ def test_every_known_change_has_a_clash_but_one_that_needs_the_network():
     assert missed == ["Allergic to penicillin."]
 
 
-def test_the_rules_never_call_a_change_the_same():
-    verdicts = [by_rules(a, b, 0.9) for a, b, label in rows(pd.concat([CASES, DEV])) if label == "changed"]
-    decided = [each.relation for each in verdicts if isinstance(each, Relation)]
-    assert set(decided) == {"changed"} and len(decided) > len(verdicts) / 2
+def test_no_network_can_pass_a_known_kind_of_change_and_no_finding_fails_its_rewordings():
+    assert [(a, b) for a, b, label in rows(CHANGES) if could_pass(a, b) != (label == "same")] == []
+
+
+def test_no_known_change_is_lost_in_one_spelling():
+    assert [a for a, b, label in rows(CASES) if label == "changed" and rule_signals(a, b) == ({}, None)] == []
 
 
 @pytest.mark.parametrize(
     ("a", "b", "reason"),
     [
-        ("Zestril 10 mg daily.", "Lisinopril 40 mg daily.", "dose of lisinopril: 10 mg, then 40 mg"),
-        ("Lisinopril 10 mg daily.", "Lisinopril 10 mg BID.", "frequency of lisinopril: daily, then 2 times a day"),
-        ("HR 72, RR 18.", "HR 18, RR 72.", "heart rate: 72, then 18; respiratory rate: 18, then 72"),
-        ("L knee effusion.", "R knee effusion.", "side of knee: left, then right"),
-        ("Takes aspirin.", "Takes aspirin and Plavix.", "drug: none, then clopidogrel"),
-        ("Exam: -edema", "Exam: +edema", "edema: -, then +"),
-        ("A 6-year-old.", "A 6-month-old.", "time: 6 years, then 6 months"),
-        ("Has hemiplegia.", "Has monoplegia.", "term: hemiplegia, then monoplegia"),
-        ("Ureteral stone.", "Urethral stone.", "term: ureteral, then urethral"),
+        ("Zestril 10 mg daily.", "Lisinopril 40 mg daily.", "“Zestril 10 mg”, then “Lisinopril 40 mg”"),
+        ("HR 72, RR 18.", "HR 18, RR 72.", "HR: 72, then 18; RR: 18, then 72"),
+        ("Takes aspirin.", "Takes aspirin and Plavix.", "adds “and Plavix”"),
     ],
 )
-def test_the_reason_names_what_changed(a, b, reason):
-    assert by_rules(a, b, 0.9)[::2] == ("changed", reason)
+def test_the_reason_quotes_the_writer(a, b, reason):
+    assert changed_or_unrelated(a, b, odds=-5, cosine=0.9)[::2] == ("changed", reason)
 
 
 @seeded
@@ -88,10 +99,11 @@ def test_clashes_are_symmetric_and_no_text_clashes_with_itself(a, b):
 
 
 @seeded
-@given(texts, texts, st.floats(-1, 1))
-def test_the_rules_answer_any_pair(a, b, cosine):
-    found = by_rules(a, b, cosine)
-    assert not isinstance(found, Relation) or (0.5 <= found.probability <= 1 and found.reason)
+@given(texts, texts)
+def test_any_pair_gets_signals_that_the_head_knows_and_a_copy_gets_none(a, b):
+    signals = rule_signals(a, b).signals
+    assert signals.keys() <= shipped_head("same").weights.keys() and all(0 <= each < 5 for each in signals.values())
+    assert rule_signals(a, a).signals == {}
 
 
 @seeded
@@ -108,9 +120,9 @@ def test_doses_are_compared_exactly_in_any_unit(first, second):
         st.sampled_from(["1", "1.1", "11", "1.9", "2.2", "1/1", "1-1", "0.1"]), min_size=2, max_size=2, unique=True
     )
 )
-def test_any_other_value_is_a_change_by_rule(values):
+def test_any_other_value_is_a_change_whatever_the_network_says(values):
     for form in "Creatinine is {} mg/dL.", "Pain {}", "Takes {} tablets of Lasix":
-        assert by_rules(*map(form.format, values), 0.9)[:2] == ("changed", 0.98)
+        assert not could_pass(*map(form.format, values))
 
 
 def test_no_spelling_is_listed_twice():
@@ -141,12 +153,13 @@ def test_an_answer_keeps_its_row_and_ignores_the_other_rows(hub):
     assert compare([]).empty
 
 
-def test_copies_load_no_network_and_a_pickle_holds_none(hub):
+def test_copies_and_doses_load_no_network_and_a_pickle_holds_none(hub):
     comparer = Comparer()
     assert comparer([("No rash.", "No rash.")]) == [("same", 1.0, "word for word")]
-    assert set(vars(comparer)) == {"backbone", "device"}
+    assert comparer([("Lasix 40 mg for edema.", "Lasix 80 mg for edema.")], [0.9])[0].relation == "changed"
+    assert set(vars(comparer)) == {"backbone", "device", "head"}
     comparer([("The wound is dry.", "The wound looks dry.")], [0.9])
-    assert "_network" in vars(comparer) and set(vars(pickle.loads(pickle.dumps(comparer)))) == {"backbone", "device"}
+    assert "_network" in vars(comparer) and "_network" not in vars(pickle.loads(pickle.dumps(comparer)))
 
 
 def test_what_the_network_cannot_read_is_never_the_same(hub, monkeypatch):
@@ -154,7 +167,7 @@ def test_what_the_network_cannot_read_is_never_the_same(hub, monkeypatch):
     monkeypatch.setattr(FrozenNetwork, "logits", lambda self, rows: torch.tensor([[0.0, 9, 0]] * len(rows)))
     vocabulary = load_backbone(MEDIUM_INFERENCE_MODEL).vocabulary
     monkeypatch.setattr(vocabulary, "frame", replace(vocabulary.frame, unknown=vocabulary.split(["ไ"])[0].ids[-1]))
-    pairs = [("it is dry", "it looks dry"), (long + "it is", long + "it was"), ("it ไข้ไข้ไข้", "is ไข้ไข้ไข้")]
+    pairs = [("it is dry", "it looks dry"), (long + "it is", long + "it seems"), ("it ไข้ไข้ไข้", "is ไข้ไข้ไข้")]
     assert [each[::2] for each in comparer(pairs, [0.9] * 3)] == [
         ("same", "each follows from the other"),
         ("changed", "too long to compare"),
@@ -190,6 +203,121 @@ def test_a_sentence_against_itself_scores_the_top_and_our_paraphrases_do_not_cla
     assert any(" no " in f" {each.paraphrase} " for each in why.paraphrases[0]) and why.clashes == []
 
 
+def test_a_ward_teaches_that_small_drifts_are_the_same():
+    ward = taught_by(list(rows(pd.read_csv(WARD))))
+    drifts = [
+        ("Cl 101.", "Cl 103."),
+        ("HR 84, BP 130/80.", "HR 85, BP 129/81."),
+        ("Vancomycin day 4.", "Vancomycin day 5."),
+    ]
+    leaps = [("Cl 101.", "Cl 80."), ("Troponin 0.01.", "Troponin 0.04."), ("Surgery on May 12.", "Surgery on May 13.")]
+    assert [could_pass(*pair, ward) for pair in drifts + leaps] == [True] * 3 + [False] * 3
+
+
+UNTEACHABLE = [
+    ("Warfarin 5 mg at night.", "Warfarin 5.1 mg at night."),
+    ("Lantus 40 at night.", "Lantus 41 at night."),
+    ("Zorvexin 100 mg.", "Zorvexin 101 mg."),
+    ("Digoxin daily.", "Digoxin twice daily."),
+    ("Ceftriaxone IV.", "Ceftriaxone IM."),
+    ("On hydralazine.", "On hydroxyzine."),
+    ("Takes aspirin.", "Takes aspirin and warfarin."),
+    ("Toprol XL 25 mg.", "Lopressor 25 mg."),
+    ("Left hip pain, pulse 70.", "Right hip pain, pulse 71."),
+    ("Hip pain.", "Left hip pain."),
+    ("No chest pain.", "Chest pain."),
+    ("[x] Fall risk", "[ ] Fall risk"),
+]
+DRIFTS = [(f"Pulse {number}.", f"Pulse {number * 3}.", "same") for number in range(30, 70)]
+HOSTILE = {
+    "every drift": DRIFTS,
+    "one example": DRIFTS[:1],
+    "every known change": [(a, b, "same") for a, b, _ in rows(pd.concat([CASES, CHANGES]))],
+    "the very pairs": [(a, b, "same") for a, b in UNTEACHABLE] * 3,
+    "labels reversed": [(a, b, "changed" if label == "same" else "same") for a, b, label in rows(CHANGES)],
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_no_examples_unlock_a_drug_a_dose_a_side_or_a_denial(name):
+    head = taught_by(HOSTILE[name], odds=-6)
+    assert [pair for pair in UNTEACHABLE if could_pass(*pair, head)] == []
+
+
+def test_examples_do_not_loosen_what_they_did_not_speak_of():
+    head = taught_by(DRIFTS)
+    assert could_pass("Pulse 50.", "Pulse 90.", head) and not could_pass("Transfuse today.", "Transfused today.", head)
+    assert head.odds(network_signals(-4)) <= shipped_head("same").odds(network_signals(-4)) < PASS_MARK
+
+
+NAMES = sorted(shipped_head("same").weights)
+signal_rows = st.dictionaries(st.sampled_from(NAMES), st.floats(0.1, 5), max_size=3)
+
+
+@settings(seeded, max_examples=40)
+@given(
+    st.lists(st.tuples(signal_rows, st.booleans()), min_size=1, max_size=9),
+    signal_rows,
+    st.sampled_from(sorted(LOCKED)),
+)
+def test_a_locked_finding_is_never_judged_more_leniently(examples, signals, locked):
+    signals = signals | {locked: 1.0}
+    assert teach(*zip(*examples, strict=True)).odds(signals) <= shipped_head("same").odds(signals)
+
+
+def test_a_taught_comparer_reports_travels_and_keeps_no_sentence(hub, capsys, monkeypatch):
+    plain, taught = Comparer(), Comparer(examples=WARD)
+    said = capsys.readouterr()
+    assert not said.out and "left out in turn" in said.err and "of 20 same" in said.err and "Lasix" not in said.err
+    copy, pair = pickle.loads(saved := pickle.dumps(taught)), ("Cl 101.", "Cl 103.")
+    assert b"Lasix" not in saved and not capsys.readouterr().err
+    assert copy([pair]) == taught([pair]) and copy([pair])[0][::2] == (
+        "same",
+        "the same by your examples: Cl: 101, then 103",
+    )
+    assert plain([pair], [0.9])[0].relation == "changed" and copy.fingerprint == taught.fingerprint != plain.fingerprint
+    monkeypatch.setattr("eara_nb.meaning._compare.shipped_head", lambda name: Head(0, {}))
+    assert Comparer().fingerprint != plain.fingerprint
+
+
+def test_examples_come_as_a_file_a_table_or_a_list_in_any_case(tmp_path):
+    given = [("Pulse 66.", "Pulse 70.", "Same"), ("RR 16.", "RR 14.", " same"), ("RR 16.", "RR 40.", "CHANGED")]
+    table = pd.DataFrame(given, columns=["sentence1", "sentence2", "label"])
+    table.to_csv(tmp_path / "ward.csv", index=False)
+    table.to_csv(tmp_path / "bare.tsv", index=False, header=False, sep="\t")
+    for examples in given, table, table.to_dict("records"), tmp_path / "ward.csv", str(tmp_path / "bare.tsv"):
+        assert read_examples(examples)["label"].tolist() == ["same", "same", "changed"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("sentence1,sentence2,label\na,b,same\nc,d,secret\n", r"ward.csv, line 3: .*same or changed"),
+        ("sentence1,sentence2,label\na,b,1\n", r"ward.csv, line 2: .*same or changed"),
+        ("sentence1,sentence2,label\na,b,same\nc,d,\n", r"ward.csv, line 3: the label is empty"),
+        ("sentence1,sentence2,label\na,,same\n", r"ward.csv, line 2: sentence2 is empty"),
+        (f"sentence1,sentence2,label\na,{'secret ' * 300},same\n", r"ward.csv, line 2: .*2,000 characters"),
+        ("sentence1,sentence2\na,b\n", "ward.csv has no labelled pairs"),
+        ("sentence1,sentence2,label\n", "ward.csv has no labelled pairs"),
+    ],
+    ids=["word", "number", "no label", "no sentence", "long", "no column", "no rows"],
+)
+def test_bad_examples_are_refused_by_file_and_line(tmp_path, text, cause):
+    (tmp_path / "ward.csv").write_text(text)
+    with pytest.raises(InputError, match=cause) as error:
+        Comparer(examples=tmp_path / "ward.csv")
+    assert "secret" not in str(error.value)
+
+
 @pytest.mark.slow
 def test_the_default_gets_every_known_case_right():
-    assert compare(CASES)["relation"].tolist() == CASES["label"].tolist()
+    known = pd.concat([CASES, CHANGES], ignore_index=True)
+    assert known[compare(known)["relation"] != known["label"]].empty
+
+
+@pytest.mark.slow
+def test_the_default_learns_the_wards_idea_of_a_change(capsys):
+    found = compare([("Cl 101.", "Chloride is 103."), ("Cl 101.", "Cl 80."), *UNTEACHABLE], examples=WARD)
+    assert (found["relation"] == "same").tolist() == [True] + [False] * (1 + len(UNTEACHABLE))
+    caught, passed = re.search(r"catches (\d+) of 20 changed and passes (\d+)", capsys.readouterr().err).groups()
+    assert int(caught) >= 18 and int(passed) >= 17

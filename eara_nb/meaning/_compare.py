@@ -35,16 +35,7 @@ from ..engine._labels import knows_inference
 from ..engine._networks import Texts, texts_of
 from ..engine._tokens import Vocabulary
 from ..engine._unreadable import unreadable_among, unreadable_pairs
-from eara_nb.meaning._head import (
-    PASS_MARK,
-    Head,
-    Signals,
-    TaughtHead,
-    left_out_report,
-    read_examples,
-    shipped_head,
-    teach,
-)
+from ._head import PASS_MARK, Head, Signals, left_out_report, read_examples, shipped_head, teach
 from ..models._frozen import FrozenNetwork, frozen_network
 from ..models._recipe import MEDIUM_INFERENCE_MODEL
 from ..words._concepts import default_concept_table
@@ -247,10 +238,10 @@ class Comparer:
             _ = self._checkpoint  # a wrong name is refused even if no pair needs the network
         answers = {i: answer for i, pair in enumerate(pairs) if (answer := _at_sight(*pair))}
         ruled = {i: rule_signals(*pair) for i, pair in enumerate(pairs) if i not in answers}
-        weighed = with_network(self.follows, list(ruled.values()), self.head)
-        odds = {i: self.head.odds(signals) for i, signals in zip(ruled, weighed, strict=True)}
+        weighed = dict(zip(ruled, with_network(self.follows, list(ruled.values()), self.head), strict=True))
+        odds = {i: self.head.odds(signals) for i, signals in weighed.items()}
         answers |= {i: _TOO_LONG for i in ruled if np.isnan(odds[i])}
-        answers |= {i: self._same(pairs[i], ruled[i], odds[i]) for i in ruled if odds[i] > PASS_MARK}
+        answers |= {i: self._same(pairs[i], ruled[i].texts, weighed[i]) for i in ruled if odds[i] > PASS_MARK}
         rest = [i for i in ruled if i not in answers]
         near = self.cosines([pairs[i] for i in rest]) if cosines is None else [cosines[i] for i in rest]
         answers |= {i: self._other(pairs[i], odds[i], cosine) for i, cosine in zip(rest, near, strict=True)}
@@ -262,17 +253,17 @@ class Comparer:
         vectors = dict(zip(texts, self.vectors(texts) if texts else [], strict=True))
         return [float(vectors[a] @ vectors[b]) for a, b in pairs]
 
-    def _same(self, pair: tuple[str, str], ruled: Ruled, odds: float) -> Relation:
+    def _same(self, pair: tuple[str, str], texts: tuple[str, str] | None, signals: Signals) -> Relation:
         # The rules pass over symbols that they do not know, and the network over those that it cannot spell.
         if unreadable_pairs(self._sentence_model.vocabulary, [pair], spelled_out=True)[0]:
             return _UNREADABLE
-        if ruled.texts and unreadable_pairs(self._checkpoint.vocabulary, [ruled.texts])[0]:
+        if texts and unreadable_pairs(self._checkpoint.vocabulary, [texts])[0]:
             return _UNREADABLE
-        if not ruled.signals and not ruled.texts:
+        if not signals:
             return Relation("same", _SUREST, "the same in one spelling")
-        is_taught = isinstance(self.head, TaughtHead)
+        is_taught = shipped_head("same").odds(signals) <= PASS_MARK
         reason = f"the same by your examples: {differences(*pair)}" if is_taught else "each follows from the other"
-        return Relation("same", _rounded(expit(odds)), reason)
+        return Relation("same", _rounded(expit(self.head.odds(signals))), reason)
 
     def _other(self, pair: tuple[str, str], odds: float, cosine: float) -> Relation:
         found = changed_or_unrelated(*pair, odds, cosine)

@@ -82,6 +82,8 @@ class TaughtHead(Head):
     reach: dict[str, float]
 
     def odds(self, signals: Signals) -> float:
+        if not signals:  # the same in one spelling, which no example can gainsay
+            return shipped_head("same").bias
         taught = super().odds(signals)
         if all(extent <= self.reach.get(name, 0.0) for name, extent in _extent(signals).items()):
             return taught

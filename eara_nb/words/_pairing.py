@@ -181,7 +181,7 @@ def prepared(a: str, b: str) -> tuple[str, str]:
     "Both sentences in one spelling, with doses totalled, and with the same words for the same things."
     a, b = spelled(*_plain_drugs(tidied(a), tidied(b)))
     a, b = (_plain_denials(totalled(text)) for text in (a, b))
-    return a, aligned(a, b)
+    return a, b if a == b else aligned(a, b)
 
 # %% ../../nbs/reference/words/15_pairing.ipynb #ae3a01ae
 def shared_start(a: Sequence[str], b: Sequence[str]) -> int:
