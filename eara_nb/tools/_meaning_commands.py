@@ -277,12 +277,14 @@ def verify(
     retriever: Name = None,
     group: Column = None,
     top: Count | None = None,
+    omissions: bool = False,
     whole: bool = False,
     column: Column = None,
     id: Column = None,
     claim_column: Column = None,
     claim_id: Column = None,
     out: TableOut = None,
+    report: PageName = None,
     overwrite: Overwrite = False,
     reading: Reading = Reading(),
     scoring: Scoring = Scoring(),
@@ -294,20 +296,28 @@ def verify(
         corpus: the documents or notes, likewise, or a corpus's name
         retriever: the sentence encoder that finds evidence; by default all-MiniLM-L6-v2
         group: judge a claim only by the text of its own patient, or visit
-        top: sentences of evidence for each claim; by default 3
+        top: sentences, entries or turns of evidence for each claim; by default 3
+        omissions: also list what CORPUS says and CLAIMS leave out
         whole: take each row or line of CLAIMS as one claim, not each sentence
         column: the column of text in CORPUS
         id: its column of ids
         claim_column: the column of text in CLAIMS; by default claim or summary
         claim_id: its column of ids
+        report: also write a page with each claim beside its evidence
     """
-    from eara_nb.data._output import table_output
+    from eara_nb.data._output import outputs
+    from eara_nb.models._recipe import MEDIUM_INFERENCE_MODEL
+    from eara_nb.tools._audit_page import audit_page
 
-    options = given(top=top, group=group, whole=whole, retriever=retriever)
+    options = given(top=top, omissions=omissions, group=group, whole=whole, retriever=retriever)
     options |= given(column=column, id=id, claim_column=claim_column, claim_id=claim_id)
-    with table_output(out, overwrite, [model, claims, corpus], sources=[claims, corpus]) as write:
-        table = eara_nb.verify(reading.collection(claims), reading.collection(corpus), scoring.open(model), **options)
+    with outputs(overwrite, [model, claims, corpus], [claims, corpus]) as results:
+        write, page, judge = results.table(out), results.page(report), scoring.open(model)
+        judge.backbone = judge.backbone or MEDIUM_INFERENCE_MODEL
+        table = eara_nb.verify(reading.collection(claims), reading.collection(corpus), judge, **options)
         write(table.round(6))
+        if report:
+            page.write(audit_page(table))
     verdicts = table["verdict"].astype(object).fillna("unanswered")
     counts = ", ".join(f"{number:,} {verdict}" for verdict, number in verdicts.value_counts().items())
     print(f"Verdicts: {counts}.", file=sys.stderr)
