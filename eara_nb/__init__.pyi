@@ -17,6 +17,7 @@ from .models._estimators import load_model as load_model
 from .study._cross_validation import cross_validate as cross_validate
 from .study._cross_validation import few_shot as few_shot
 from .tools._record_page import RecordPage as RecordPage
+from .words._concepts import tag_concepts as tag_concepts
 from .words._glossary import Glossary as Glossary
 from .words._glossary import add_paraphrases as add_paraphrases
 from .words._tagger import Tagger as Tagger

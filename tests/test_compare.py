@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import shutil
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -15,13 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stand_ins import standing_in
 
-from eara_nb import InputError, SimilarityModel, compare, load_dataset, load_model
+from eara_nb import InputError, SimilarityModel, compare, load_dataset, load_model, track_changes
 from eara_nb.data._files import bundled
 from eara_nb.engine._backbones import load_backbone, locate
 from eara_nb.meaning._compare import Comparer, changed_or_unrelated, network_signals, rule_signals
 from eara_nb.meaning._head import LOCKED, PASS_MARK, Head, read_examples, shipped_head, teach
 from eara_nb.models._frozen import FrozenNetwork
 from eara_nb.models._recipe import MEDIUM_INFERENCE_MODEL
+from eara_nb.tools._cli import main
 from eara_nb.words._concepts import default_concept_table
 from eara_nb.words._facts import amounts_of, clashes, clashes_of, read_facts
 from eara_nb.words._spelling import one_spelling, shorthand
@@ -278,6 +280,20 @@ def test_a_taught_comparer_reports_travels_and_keeps_no_sentence(hub, capsys, mo
     assert plain([pair], [0.9])[0].relation == "changed" and copy.fingerprint == taught.fingerprint != plain.fingerprint
     monkeypatch.setattr("eara_nb.meaning._compare.shipped_head", lambda name: Head(0, {}))
     assert Comparer().fingerprint != plain.fingerprint
+
+
+def test_the_commands_and_track_changes_take_examples(hub, capsys, tmp_path):
+    notes = pd.DataFrame({"patient": "a", "date": ["2024-03-01", "2024-03-02"], "text": ["Cl 101.", "Cl 103."]})
+    assert [track_changes(notes, examples=each)["status"][1] for each in (None, WARD)] == ["changed", "reworded"]
+    with pytest.raises(InputError, match="not both"):
+        track_changes(notes, examples=WARD, comparer=Comparer())
+    notes.to_csv(tmp_path / "notes.csv", index=False)
+    (tmp_path / "pairs.csv").write_text("sentence1,sentence2\nCl 101.,Cl 103.\n")
+    ward = str(shutil.copy(WARD, tmp_path))
+    for command in ["changes", str(tmp_path / "notes.csv")], ["compare", str(tmp_path / "pairs.csv")]:
+        assert main([*command, "--examples", ward]) == 0 and "by your examples" in capsys.readouterr().out
+        assert main([*command, "--examples", ward, "--out", ward, "--overwrite"]) == 1
+    assert Path(ward).read_bytes() == WARD.read_bytes()
 
 
 def test_examples_come_as_a_file_a_table_or_a_list_in_any_case(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eara_nb.eara import _retriever, find_neighbours
+from eara_nb.eara import find_neighbours
 from eara_nb.eara._matrix import mark_tokens
 from eara_nb.engine._backbones import load_backbone
 from eara_nb.engine._templates import TokenTemplate
@@ -57,6 +57,6 @@ def test_search_equals_brute_force(seed, k, banned):
 
 
 def test_search_on_macos_keeps_faiss_out_of_this_process(monkeypatch):
-    monkeypatch.setattr(_retriever, "sys", type("Mac", (), {"platform": "darwin"}))
+    monkeypatch.setattr("eara_nb.data._apart.sys", type("Mac", (), {"platform": "darwin"}))
     monkeypatch.setitem(sys.modules, "faiss", None)  # importing it here would now fail
     assert find_neighbours([[0, 2, 1]], np.eye(3), 2).tolist() == [[1, 2]]

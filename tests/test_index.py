@@ -138,7 +138,7 @@ def test_compression_keeps_the_neighbours_of_real_embeddings(pooling, tmp_path):
 
 
 def test_on_macos_faiss_stays_out_of_this_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("eara_nb.eara._retriever.sys", type("Mac", (), {"platform": "darwin"}))
+    monkeypatch.setattr("eara_nb.data._apart.sys", type("Mac", (), {"platform": "darwin"}))
     monkeypatch.setitem(sys.modules, "faiss", None)  # importing it here would now fail
     MemoryIndex("any", "v1", "mean", ["a", "b"], np.eye(2, dtype=np.float32)).save(tmp_path / "small", compress=True)
     assert load_index(tmp_path / "small").search(np.float32([[0, 1]]), 1, str.isdigit) == [["b"]]

@@ -84,6 +84,7 @@ FURNITURE = {
     "notes/": texts,
     "NOTEEVENTS.csv.gz": table(pd.DataFrame({"SUBJECT_ID": 7, "CATEGORY": "Discharge summary", "TEXT": NOTES["text"]})),
     "ward.csv": table(pd.DataFrame({"term": ["TATT"], "paraphrase": ["tired all the time"]})),
+    "examples.csv": lambda path, toys: shutil.copy(Path(__file__).parent / "cases/ward-labels.csv", path),
     "xmi/": xmi,
     "./biobert-base-cased": lambda path, toys: shutil.copytree(toys["bert"], path),
     "./my-bert": lambda path, toys: shutil.copytree(toys["bert"], path),

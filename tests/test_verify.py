@@ -9,13 +9,15 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 from eara_nb import InputError, PromptModel, load_dataset, verify
 from eara_nb.data._corpora import read_collection
 from eara_nb.engine._labels import usual_word
 from eara_nb.engine._toys import toy_checkpoint
-from eara_nb.meaning._verify import vectors_of, verdicts_of
+from eara_nb.meaning._evidence import Search, sought, statements_of, vectors_of
+from eara_nb.meaning._verify import Auditor
+from eara_nb.study._summary_sets import infolossqa, tn_eval
 from eara_nb.study._verification import measure, save_verification, verification_tables
 from eara_nb.tools._cli import main
 
@@ -34,8 +36,25 @@ class Literal(PromptModel):
 
     classes_ = np.array(["contradiction", "entailment", "neutral"])
 
+    def __sklearn_is_fitted__(self):
+        return True
+
     def predict_proba(self, pairs):
         return np.eye(3)[[1 if b in a else 0 if f"{b.split()[0]} is" in a else 2 for a, b in pairs]]
+
+
+class Credulous(PromptModel):
+    "An untrained network that is as sure as the default ever gets that every claim follows."
+
+    classes_ = Literal.classes_
+
+    def predict_proba(self, pairs):
+        return np.tile([0.04, 0.92, 0.04], (len(pairs), 1))
+
+
+class Contrary(Credulous):
+    def predict_proba(self, pairs):
+        return np.tile([0.96, 0.02, 0.02], (len(pairs), 1))
 
 
 @pytest.fixture(scope="module")
@@ -81,16 +100,64 @@ def test_evidence_stands_where_it_is_said_to_and_ignores_other_claims(toy, claim
     assert alone.to_csv() == found.head(len(alone)).to_csv()
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), min_size=1, max_size=4))
-def test_the_best_passage_decides_and_the_next_that_differs_dissents(claims):
-    rows = [(number, place) for number, answers in enumerate(claims) for place in range(len(answers))]
-    passages = pd.DataFrame(rows, columns=["claim", "source"]).set_index("claim")
-    decided = verdicts_of(passages, np.eye(3)[np.concatenate(claims)], {0: "No", 1: "Yes", 2: "maybe"})
-    for answers, row in zip(claims, decided.itertuples(), strict=True):
-        assert (row.source, row.verdict) == (0, answers[0])
-        against = [i for i, answer in enumerate(answers) if answer not in (2, answers[0])]
-        assert row.dissent == against[0] if against else pd.isna(row.dissent)
+SLIPS = [
+    ("He takes digoxin 125 mcg daily.", "He takes digoxin 125 mg daily.", "125 mcg"),
+    ("The left hip is sore.", "The right hip is sore.", "left"),
+    ("His lodger has tuberculosis.", "The patient has tuberculosis.", "lodger"),
+    ("Family history:\nColon cancer", "She has colon cancer.", "Family history"),
+    ("Allergies:\n- Codeine", "He takes codeine.", "Allergies"),
+    ("Pertinent negatives: fever, night sweats.", "She has night sweats.", "denied"),
+    ("Metformin was begun. It was stopped in June.", "She takes metformin.", "stopped"),
+    ("We changed from ramipril to losartan.", "He takes ramipril.", "changed from"),
+    ("Plan: colonoscopy.", "She had a colonoscopy.", "Plan"),
+    ("The fall caused the bleed.", "The bleed caused the fall.", "caused"),
+    ("Doctor: Any chest pain?\nPatient: No.", "He has chest pain.", "No"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*bare heading")
+def test_no_network_can_pass_a_slip_of_fact_and_the_reason_names_it(toy):
+    table = pd.DataFrame(SLIPS, columns=["note", "summary", "word"]).assign(patient=range(len(SLIPS)))
+    found = verify(table, table, Credulous(), group="patient", retriever=toy)
+    assert found["claim"][found["verdict"] == "entailment"].tolist() == []
+    assert [word for word, reason in zip(table["word"], found["reason"], strict=True) if word not in reason] == []
+    with pytest.warns(UserWarning, match="the corpus itself"):
+        copies = verify(table, table, Credulous(), group="patient", claim_column="note", retriever=toy)
+    assert copies["claim"][copies["verdict"] != "entailment"].tolist() == []
+
+
+def test_a_contradiction_needs_the_same_subject(toy):
+    claims = ["He takes metformin 5 mg daily.", "He does not take warfarin."]
+    found = verify(claims, ["He takes warfarin 5 mg daily."], Contrary(), retriever=toy)
+    assert found["verdict"].tolist() == ["neutral", "contradiction"] and "metformin" in found["reason"][0]
+
+
+@pytest.mark.filterwarnings("ignore:.*bare heading")
+def test_a_question_stays_with_its_answer_and_a_heading_is_no_claim(toy):
+    chatter = "".join(f"Doctor: Tell me about day {n} of the trip.\nPatient: We saw sight {n}.\n" for n in range(30))
+    source = f"{chatter}Doctor: Any pain in the calf?\nPatient: No.\n{chatter}"
+    (row,) = verify(["Review of systems:\n- No pain in the calf"], [source], Credulous(), retriever=toy).itertuples()
+    assert "Any pain in the calf? Patient: No." in row.evidence and row.section == "Review of systems"
+
+
+def test_the_command_lists_omissions_and_writes_a_page_of_text(capsys, toy, tmp_path, monkeypatch):
+    monkeypatch.setattr("eara_nb.PromptModel", Contrary)
+    (tmp_path / "claims.txt").write_text("Hb is 7 < 9 & falling.")
+    (tmp_path / "note.txt").write_text("Penicillin gave him anaphylaxis.")
+    files, page = [tmp_path / "claims.txt", tmp_path / "note.txt"], tmp_path / "audit.html"
+    rows = pd.read_csv(io.StringIO(run(capsys, "verify", *files, "--retriever", toy, "--omissions", "--report", page)))
+    assert rows["verdict"].tolist() == ["neutral", "omitted"] and "anaphylaxis" in rows["reason"][1]
+    assert "&lt;" in (html := page.read_text("utf-8")) and "7 < 9" not in html and "<b>1</b> left out" in html
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*bare heading")
+def test_the_default_gets_nine_in_ten_of_the_known_cases():
+    cases = pd.read_csv(Path(__file__).parent / "cases/claims.csv").assign(patient=lambda table: table.index)
+    found = verify(cases, cases, group="patient", column="sentence1", claim_column="sentence2")
+    said = found.groupby("group", sort=False)["verdict"].last().to_numpy()
+    is_right = (said == cases["label"]) | ((cases["label"] == "not entailment") & (said != "entailment"))
+    assert is_right.mean() >= 0.9, cases["sentence2"][~is_right].tolist()
 
 
 @pytest.mark.parametrize(
@@ -99,6 +166,7 @@ def test_the_best_passage_decides_and_the_next_that_differs_dissents(claims):
         ({"top": 0}, "^top is 0"),
         ({"top": True}, "^top is"),
         ({"whole": "no"}, "^whole is"),
+        ({"omissions": True}, "Omissions are found with an untrained model"),
         ({"model": "zero-shot"}, "^model is"),
         ({"claim_column": "text"}, "Cannot read the claims.*no column 'text'"),
         ({"claims": pd.DataFrame({"a": ["Secret."], "b": ["Secret."]})}, "`claim_column`"),
@@ -168,7 +236,8 @@ def test_the_benchmark_on_a_set_worked_by_hand(toy, tmp_path):
         ("Rash is absent.", "Rash is present.", "REFUTE", "b", "0"),
     ]
     pairs = pd.DataFrame(rows, columns=["sentence1", "sentence2", "label", "group", "places"]).assign(id=[*"123"])
-    record = measure(pairs, corpus, vectors_of([*pairs["sentence2"], *corpus["sentence"]], toy), Literal())
+    known = statements_of(corpus)
+    record = measure(pairs, Search(known, vectors_of([*pairs["sentence2"], *sought(known)], toy)), Auditor(Literal()))
     save_verification(tmp_path, record)
     recall, f1 = verification_tables(tmp_path)
     assert recall.loc["verify", "recall at 1"] == "0.750 [0.500, 1.000]" and "Fever" not in str(record)
@@ -187,3 +256,15 @@ def test_the_stored_figures_follow_from_the_stored_rows(open_data):
             for row in pairs[pairs["label"] != "NOTENOUGHINFO"].itertuples()
         ]
         assert record["recall"][name]["3"]["value"] == pytest.approx(np.mean(shares))
+
+
+def test_the_stored_figures_on_summaries_follow_from_the_stored_rows(open_data):
+    record = json.loads((RESULTS / "summaries.json").read_text())
+    notes, abstracts = tn_eval().query("label != 'disputed'"), infolossqa()
+    for table, head, lost, name in [
+        (notes, "supported in speech", "unsupported", "TN-Eval sentences, AUC"),
+        (abstracts, "kept", "omission", "InfoLossQA omissions against all others, AUC"),
+    ]:
+        rows = table.query("split == 'test'")
+        expected = roc_auc_score(rows["label"] != lost, rows["id"].map(record["probabilities"][head]))
+        assert record["figures"][name]["verify"]["value"] == pytest.approx(expected, abs=1e-3)

@@ -90,6 +90,12 @@ def _lacks(name: str, folder: Path, files: Collection[str] | None = None) -> str
 
 
 def _check_complete(name: str, folder: Path, files: Collection[str] | None = None) -> None:
+    files = [file.name for file in folder.iterdir() if file.is_file()] if files is None else files
+    if any(".ckpt" in file or file == "tf_model.h5" for file in files) and not _weight_files(name, folder, files):
+        raise InputError(
+            f"The backbone {name} is a TensorFlow checkpoint, which cannot be read. Take an upload for PyTorch: "
+            "dmis-lab/biobert-v1.1 for BioBERT, or bionlp/bluebert_pubmed_mimic_uncased_L-12_H-768_A-12 for BlueBERT."
+        )
     if missing := _lacks(name, folder, files):
         raise InputError(f"The backbone {name} is incomplete: it has no {missing}.")
 

@@ -21,12 +21,13 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from ..data._apart import apart
 from ..data._errors import InputError, PathLike
 from ..data._files import Draft, atomic_file, check_unused, commit, remove
 from ..data._privacy import IN_MEMORY, Sources
 from ..data._versioned import check_fields, read_record, record_shape, value_hash, write_record
 from ..data._work import Work, unfinished, working_in
-from ..eara._retriever import Vectors, apart, check_enough, check_finite, find_neighbours, top_k
+from ..eara._retriever import Vectors, check_enough, check_finite, find_neighbours, top_k
 from ._cluster import results
 
 # %% ../../nbs/reference/engine/17_shards.ipynb #0d34bb39

@@ -45,6 +45,7 @@ from ..words._findings import findings, moves
 from ..words._glossary import add_paraphrases, default_glossary
 from ..words._pairing import explained, is_akin, keys_of, prepared, shared_start
 from ..words._spelling import one_spelling, wording
+from ..words._stages import stems_of
 
 # %% ../../nbs/4_meaning/01_compare.ipynb #3ab68cf1
 def follows(network: FrozenNetwork, vocabulary: Vocabulary, pairs: Texts) -> Floats:
@@ -72,15 +73,21 @@ def framed(a: str, b: str) -> tuple[str, str]:
     return f"About the patient: {a.rstrip('.')}.", f"About the patient: {b.rstrip('.')}."
 
 # %% ../../nbs/4_meaning/01_compare.ipynb #7b813eaa
-_SHORT = 10  # words, as in a line of a note; chosen on the development sets
-_FADING = ["term", "word", "added term", "added figure", "denial", "negation", "hedge", "opposite"]
-_FADES_AFTER = dict.fromkeys(_FADING, _SHORT) | dict.fromkeys(["stage", "tense"], 2 * _SHORT)
+# A signal fades past this many words, or edits. Both were chosen on the development sets.
+_GRAMMAR = ["denial", "negation", "hedge", "opposite"]
+_MOST_WORDS = dict.fromkeys([*_GRAMMAR, "term", "word", "added term", "added figure"], 10)
+_MOST_WORDS |= dict.fromkeys(["stage", "mood", "tense"], 20)
+_MOST_EDITS = dict.fromkeys([*_GRAMMAR, "plural", "tense"], 2) | {"mood": 4}
 _ADDED = {"term": "added term", "figure": "added figure", "day": "added time", "duration": "added time"}
 
 
-def _signals(found: Sequence[Clash], words: int) -> dict[str, float]:
+def _signals(found: Sequence[Clash], words: int, edits: int) -> dict[str, float]:
+    def strength(name: str) -> float:
+        by_length = min(1.0, _MOST_WORDS.get(name, words) / words)
+        return by_length * min(1.0, _MOST_EDITS.get(name, edits) / edits) ** 2
+
     names = [each.kind if each.first and each.second else _ADDED.get(each.kind, each.kind) for each in found]
-    return {name: min(1.0, _FADES_AFTER.get(name, words) / words) for name in names}
+    return {name: strength(name) for name in names}
 
 # %% ../../nbs/4_meaning/01_compare.ipynb #9bb27ab0
 class Ruled(NamedTuple):
@@ -94,7 +101,7 @@ def rule_signals(a: str, b: str) -> Ruled:
     "All that is known of a pair before the network reads it."
     first, second = prepared(a, b)
     words = max(min(len(first.split()), len(second.split())), 1)
-    signals = _signals(findings(a, b, (first, second)), words)
+    signals = _signals(findings(a, b, (first, second)), words, max(len(stems_of(first) ^ stems_of(second)), 1))
     if signals.keys() & {"figure", "duration", "day"}:
         signals["ratio"], steps, second = moves(first, second)
         signals["steps"] = float(np.log1p(steps))

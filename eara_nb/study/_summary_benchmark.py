@@ -54,10 +54,12 @@ def with_signals(table: pd.DataFrame, auditor: Auditor, read: str = "sentences")
 
 # %% ../../nbs/reference/study/22_summary_benchmark.ipynb #cfd21ecd
 _SIGNALS = {
-    "supported": ("doubt", "lacking", "lacking in speech", *KINDS),
+    "supported": ("doubt", "lacking", *KINDS),
+    "supported in speech": ("doubt", "against", "lacking", *KINDS),
     "contradicted": ("silence", "other subject", "no clash"),
-    "kept": ("doubt", "unclaimed"),
+    "kept": ("doubt", "other spelling", "words lacking"),
 }
+_OBJECTIONS = dict(zip(KINDS, (5.0, 5.0, 5.0, 2.0), strict=True))
 _CLASS_COUNT = 300  # examples that each class of a set counts for
 
 
@@ -69,17 +71,20 @@ def _fitted(name: str, *sets: tuple[pd.DataFrame, str]) -> Head:
         signals += [{key: each.get(key, 0.0) for key in _SIGNALS[name]} for each in table["signals"]]
         truth += is_true.tolist()
         counts += (_CLASS_COUNT / is_true.map(is_true.value_counts())).tolist()
-    prior = Head(0.0, {key: 2.0 * (key in KINDS) for key in _SIGNALS[name]})
+    prior = Head(0.0, {key: _OBJECTIONS.get(key, 0.0) for key in _SIGNALS[name]})
     spread = Head(5.0, {key: 0.5 if key in KINDS else 2.0 for key in _SIGNALS[name]})
     return fit_head(signals, truth, prior, spread, np.array(counts))
 
 
 def fit_heads(notes: pd.DataFrame, abstracts: pd.DataFrame, claims: pd.DataFrame) -> dict[str, Head]:
-    "The three heads, from TN-Eval, InfoLossQA and our own claims `with_signals`."
+    "The heads, from TN-Eval, InfoLossQA and our own claims `with_signals`."
     against = claims[claims["label"].isin(["contradiction", "neutral"])]
     abstracts = abstracts.assign(label=np.where(abstracts["label"] == "omission", "lost", "kept"))
+    is_spoken = np.array([bool(each["speech"]) for each in claims["signals"]])
+    spoken = (notes[notes["label"] != "disputed"], "supported"), (claims[is_spoken], "entailment")
     return {
-        "supported": _fitted("supported", (notes[notes["label"] != "disputed"], "supported"), (claims, "entailment")),
+        "supported": _fitted("supported", (claims[~is_spoken], "entailment")),
+        "supported in speech": _fitted("supported in speech", *spoken),
         "contradicted": _fitted("contradicted", (against, "contradiction")),
         "kept": _fitted("kept", (abstracts, "kept")),
     }
@@ -148,13 +153,13 @@ def measure_summaries(
     notes: pd.DataFrame, abstracts: pd.DataFrame, claims: pd.DataFrame, heads: Mapping[str, Head], part: str = "test"
 ) -> dict[str, Any]:
     "The figures on one `part` of the sets `with_signals`, and our probabilities by row id. No text or label."
-    abstracts, figures = abstracts[abstracts["split"] == part], _note_figures(notes, heads["supported"], part)
+    abstracts, figures = abstracts[abstracts["split"] == part], _note_figures(notes, heads["supported in speech"], part)
     for name, rows in ("all others", abstracts), ("unmarked", abstracts[abstracts["label"] != "oversimplified"]):
         scored = rows["label"] != "omission", _scores(rows, heads["kept"]), rows["group"]
         figures[f"InfoLossQA omissions against {name}, AUC"] = _figures(_auc, *scored)
     figures["Our claims, accuracy"] = _claim_figures(claims[claims["split"] == part], heads)
     chances = {}
-    for name, table in ("supported", notes[notes["split"] == part]), ("kept", abstracts):
+    for name, table in ("supported in speech", notes[notes["split"] == part]), ("kept", abstracts):
         chances[name] = dict(zip(table["id"], _scores(table, heads[name])["verify"].round(4), strict=True))
     return {"figures": figures, "probabilities": chances}
 

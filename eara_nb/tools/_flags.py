@@ -115,11 +115,11 @@ class Scoring:
     fast: bool = False
     device: Device = None
 
-    def open(self, model: str) -> Model:
+    def open(self, model: str, default_backbone: str | None = None) -> Model:
         "The model of this name. A folder called `untrained` or `zero-shot` wins over the word."
         if model in ("untrained", "zero-shot") and not Path(model).is_dir():
             kind = eara_nb.SimilarityModel if model == "untrained" else eara_nb.PromptModel
-            return kind(backbone=self.backbone, device=self.device, fast=self.fast)
+            return kind(backbone=self.backbone or default_backbone, device=self.device, fast=self.fast)
         if self.backbone:
             raise InputError("--backbone is for 'untrained' and 'zero-shot'. A saved model has its own.")
         return eara_nb.load_model(model, self.device, fast=self.fast)

@@ -76,16 +76,18 @@ class Comparing:
     """What judges a pair, for `compare` and `changes`.
 
     Args:
+        examples: pairs labelled same or changed, which teach it what you count as a change
         backbone: the inference model, which is a name on the hub or a folder
     """
 
+    examples: FileName = None
     backbone: Name = None
     device: Device = None
 
     def open(self) -> Comparer:
         from eara_nb.meaning._compare import Comparer
 
-        comparer = Comparer(self.backbone, self.device)
+        comparer = Comparer(self.backbone, self.device, self.examples)
         if self.backbone:
             _ = comparer.fingerprint  # opens the checkpoint, so that a wrong one is refused now and not in an hour
         return comparer
@@ -112,7 +114,7 @@ def compare(
 
     chunks, at_risk = chunks_of(data, reading, overwrite)
     comparer = comparing.open()
-    with table_output(out, overwrite, [at_risk], sources=[data]) as write:
+    with table_output(out, overwrite, [at_risk, comparing.examples], sources=[data]) as write:
         write_scored(_making_room(chunks), relate, write)
 
 # %% ../../nbs/reference/tools/05_meaning_commands.ipynb #cbe1f327
@@ -194,7 +196,7 @@ def changes(
     options |= {"comparer": comparing.open(), "scheduler": scheduler, "verbose": not quiet}
     options["work"] = unfinished(first_file) if first_file else None
     # The results are opened before the work folder, and committed before it is cleared.
-    with _naming_flags(), ExitStack() as work, outputs(overwrite, [notes], [notes]) as results:
+    with _naming_flags(), ExitStack() as work, outputs(overwrite, [notes, comparing.examples], [notes]) as results:
         sentences, page = results.table(out), results.page(report)
         totals = {by: results.table(name) for by, name in (("note", note_totals), ("patient", patient_totals)) if name}
         short = results.table(shorten) if shorten else None
@@ -312,8 +314,8 @@ def verify(
     options = given(top=top, omissions=omissions, group=group, whole=whole, retriever=retriever)
     options |= given(column=column, id=id, claim_column=claim_column, claim_id=claim_id)
     with outputs(overwrite, [model, claims, corpus], [claims, corpus]) as results:
-        write, page, judge = results.table(out), results.page(report), scoring.open(model)
-        judge.backbone = judge.backbone or MEDIUM_INFERENCE_MODEL
+        write, page = results.table(out), results.page(report)
+        judge = scoring.open(model, MEDIUM_INFERENCE_MODEL)
         table = eara_nb.verify(reading.collection(claims), reading.collection(corpus), judge, **options)
         write(table.round(6))
         if report:

@@ -146,18 +146,29 @@ def _terms(a: str, b: str) -> Iterator[Clash]:
         yield Clash("term", "term", ours, theirs)
 
 
+def _initials(a: str, b: str, texts: tuple[str, str]) -> Iterator[Clash]:
+    "Capitals that no list explains. In lower case they may pass for small words, as *AS* and *AD* do."
+    words = [set(re.findall(r"\w+", text)) for text in texts]
+    ours, theirs = (
+        {each for each in re.findall(r"\b[A-Z]{2,3}\b", text) if each.lower() in own - other and not text.isupper()}
+        for text, own, other in zip((a, b), words, words[::-1], strict=True)
+    )
+    if ours and theirs:
+        yield Clash("term", "initials", listed(ours), listed(theirs))
+
+
 def findings(a: str, b: str, texts: tuple[str, str] | None = None) -> list[Clash]:
     """All that the rules find to differ between two sentences as written. `texts` is the pair `prepared`, if at hand.
 
     The kinds are mark, form, dose, day, duration, figure, plural, drug, side, both sides, person, denial, negation,
-    hedge, opposite, stage, course, tense, term and word. An empty `first` or `second` means that only the other has it.
+    hedge, opposite, stage, course, mood, tense, term and word. An empty `first` or `second` means that it has none.
     """
     ours, theirs = texts or prepared(a, b)
     found = [*_marks(a, b), *other_forms(products(a), products(b)), *other_vehicles(a, b)]
     if ours != theirs:
         first, second = (read_facts(text, default_concept_table()) for text in (ours, theirs))
         found += [*_figures(ours, theirs, first, second), *_counts(ours, theirs), *_facts(first, second)]
-        found += [*other_stages(ours, theirs), *_terms(ours, theirs)]
+        found += [*other_stages(ours, theirs), *_terms(ours, theirs), *_initials(a, b, (ours, theirs))]
     return found
 
 # %% ../../nbs/reference/words/17_findings.ipynb #b5620af0
