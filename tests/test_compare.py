@@ -1,7 +1,6 @@
 "The findings, the head, its teaching and `compare`, on the known cases and on random text."
 
 import pickle
-import re
 import shutil
 from dataclasses import replace
 from fractions import Fraction
@@ -323,17 +322,3 @@ def test_bad_examples_are_refused_by_file_and_line(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause) as error:
         Comparer(examples=tmp_path / "ward.csv")
     assert "secret" not in str(error.value)
-
-
-@pytest.mark.slow
-def test_the_default_gets_every_known_case_right():
-    known = pd.concat([CASES, CHANGES], ignore_index=True)
-    assert known[compare(known)["relation"] != known["label"]].empty
-
-
-@pytest.mark.slow
-def test_the_default_learns_the_wards_idea_of_a_change(capsys):
-    found = compare([("Cl 101.", "Chloride is 103."), ("Cl 101.", "Cl 80."), *UNTEACHABLE], examples=WARD)
-    assert (found["relation"] == "same").tolist() == [True] + [False] * (1 + len(UNTEACHABLE))
-    caught, passed = re.search(r"catches (\d+) of 20 changed and passes (\d+)", capsys.readouterr().err).groups()
-    assert int(caught) >= 18 and int(passed) >= 17

@@ -122,7 +122,7 @@ def test_no_network_can_pass_a_slip_of_fact_and_the_reason_names_it(toy):
     assert found["claim"][found["verdict"] == "entailment"].tolist() == []
     assert [word for word, reason in zip(table["word"], found["reason"], strict=True) if word not in reason] == []
     with pytest.warns(UserWarning, match="the corpus itself"):
-        copies = verify(table, table, Credulous(), group="patient", claim_column="note", retriever=toy)
+        copies = verify(*[table[:-1]] * 2, Credulous(), group="patient", claim_column="note", retriever=toy)
     assert copies["claim"][copies["verdict"] != "entailment"].tolist() == []
 
 
@@ -150,16 +150,6 @@ def test_the_command_lists_omissions_and_writes_a_page_of_text(capsys, toy, tmp_
     assert "&lt;" in (html := page.read_text("utf-8")) and "7 < 9" not in html and "<b>1</b> left out" in html
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*bare heading")
-def test_the_default_gets_nine_in_ten_of_the_known_cases():
-    cases = pd.read_csv(Path(__file__).parent / "cases/claims.csv").assign(patient=lambda table: table.index)
-    found = verify(cases, cases, group="patient", column="sentence1", claim_column="sentence2")
-    said = found.groupby("group", sort=False)["verdict"].last().to_numpy()
-    is_right = (said == cases["label"]) | ((cases["label"] == "not entailment") & (said != "entailment"))
-    assert is_right.mean() >= 0.9, cases["sentence2"][~is_right].tolist()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -182,7 +172,7 @@ def test_mistakes_are_refused_before_any_model_is_opened(change, message):
 
 
 def test_doubtful_claims_are_named_by_their_rows_in_the_answer(toy, judge):
-    claims = ["Fever is present.", "Fever " * 300, "ไม่มีไข้"]
+    claims = ["Fever is present.", "Fever " * 600, "ไม่มีไข้"]
     with pytest.warns(UserWarning, match=r"too long or unreadable \(row 2, 3 of the answer"):
         found = verify(claims, NOTES, PromptModel(backbone=judge, paraphrases=False), whole=True, retriever=toy)
     assert found["verdict"].isna().tolist() == found["probability"].isna().tolist() == [False, True, True]

@@ -74,10 +74,9 @@ def framed(a: str, b: str) -> tuple[str, str]:
 
 # %% ../../nbs/4_meaning/01_compare.ipynb #7b813eaa
 # A signal fades past this many words, or edits. Both were chosen on the development sets.
-_GRAMMAR = ["denial", "negation", "hedge", "opposite"]
-_MOST_WORDS = dict.fromkeys([*_GRAMMAR, "term", "word", "added term", "added figure"], 10)
+_MOST_WORDS = dict.fromkeys(["term", "word", "added term", "added figure"], 10)
 _MOST_WORDS |= dict.fromkeys(["stage", "mood", "tense"], 20)
-_MOST_EDITS = dict.fromkeys([*_GRAMMAR, "plural", "tense"], 2) | {"mood": 4}
+_MOST_EDITS = dict.fromkeys(["denial", "negation", "hedge", "opposite", "plural", "tense"], 2) | {"mood": 4}
 _ADDED = {"term": "added term", "figure": "added figure", "day": "added time", "duration": "added time"}
 
 

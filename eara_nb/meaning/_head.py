@@ -102,6 +102,7 @@ def teach(signals: Sequence[Signals], same: Sequence[bool]) -> TaughtHead:
     for each in (each for each, label in usable if label):
         reach |= {name: max(extent, reach.get(name, 0.0)) for name, extent in _extent(each).items()}
     spread = Head(_SPREAD, {name: _SPREAD + weight for name, weight in shipped.weights.items()})
+    spread.weights["ratio"] = 10 * _SPREAD  # a move of a tenth is already a large one
     totals = {label: labels.count(label) for label in set(labels)}
     counts = np.array([len(labels) / len(totals) / totals[label] for label in labels])
     head = fit_head(rows, labels, shipped, spread, counts)
@@ -115,7 +116,7 @@ def left_out_report(signals: Sequence[Signals], same: Sequence[bool]) -> str:
     "How teaching does on each example when it is left out, beside the shipped head. It holds only counts."
     truth, folds = np.array(same), np.arange(len(same)) % _MOST_FOLDS
     heads = [
-        teach([signals[i] for i in np.flatnonzero(folds != fold)], truth[folds != fold].tolist())
+        teach([signals[i] for i in np.flatnonzero(folds != fold).tolist()], truth[folds != fold].tolist())
         for fold in np.unique(folds)
     ]
     before = np.array([shipped_head("same").odds(each) > PASS_MARK for each in signals])

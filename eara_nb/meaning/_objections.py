@@ -10,7 +10,6 @@ __all__ = ['OTHERS', 'ALLERGY', 'STOPPED', 'PAST', 'PLANNED', 'POSSIBLE', 'DENIE
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from statistics import fmean
 from typing import NamedTuple
 
 from ._evidence import Passage, Statement
@@ -26,6 +25,7 @@ from ..words._tagger import tag
 
 # %% ../../nbs/4_meaning/07_objections.ipynb #0fee2df5
 _LIGHTEST = 0.2  # the weight of a word such as "between"
+_FRAME = re.compile(r"patient|pt|client|den(?:y|ie[sd]?)|endorse[sd]?")  # a note's own way of saying who said what
 
 
 def _names(word: Word) -> set[str]:
@@ -34,7 +34,7 @@ def _names(word: Word) -> set[str]:
 
 def _weighty(text: str) -> list[Word]:
     words = default_concept_table()(text, shorthand=True)
-    return [word for word in words if word.weight > _LIGHTEST and word.key not in ("patient", "pt", "client")]
+    return [word for word in words if word.weight > _LIGHTEST and not _FRAME.fullmatch(word.key)]
 
 
 def vocabulary(texts: Iterable[str]) -> set[str]:
@@ -71,11 +71,12 @@ def terms_of(claim: str) -> dict[Word, str]:
 
 
 def subject_of(evidence: str, claim: str) -> float:
-    "The share of the claim's subject that `evidence` names. That is its drugs, or else all its words but the figures."
+    "How much of the claim's subject `evidence` names, up to 1. That is its drugs, or else any four of its words."
     words = known_words(claim, vocabulary([evidence]))
     drugs = [word for word, kind in terms_of(claim).items() if kind == "medication"]
     figures = {at for each in amounts_of(claim) for at in range(each.start, each.start + len(each.text))}
-    return fmean([words[word] for word in drugs or words if word.start not in figures] or [1])
+    named = [words[word] for word in drugs or words if word.start not in figures] or [True]
+    return min(1.0, sum(named) / min(len(named), 4))
 
 # %% ../../nbs/4_meaning/07_objections.ipynb #2b40d7a2
 OTHERS, ALLERGY, STOPPED, PAST = "of someone else", "as an allergy", "as stopped", "as past"
@@ -274,7 +275,7 @@ _VALUES = ("dose", "day", "duration", "figure", "side", "form")
 
 def _plain(statements: Iterable[Statement]) -> str:
     "The statements' text, in which the number of a name such as COVID-19 is no figure."
-    return re.sub(r"(?<=[A-Za-z]{3})-(?=\d)", "", " ".join(each.text for each in statements))
+    return re.sub(r"(?<=[A-Za-z]{2}[A-Z])-\d+\b", "", " ".join(each.text for each in statements))
 
 
 def _of_values(claim: Statement, passage: Passage, kept: set[str]) -> Iterator[Objection]:
@@ -284,7 +285,8 @@ def _of_values(claim: Statement, passage: Passage, kept: set[str]) -> Iterator[O
     for kind, slot, _, ours in whole:
         if kind in _VALUES and slot != "use" and set(ours.split(" and ")) - kept - {""}:
             theirs = next((each.first for each in near if each.kind == kind and each.first and each.second), "")
-            if theirs and theirs.count(" and ") < 2 and not (is_speech and kind == "figure"):
+            is_loose = is_speech and (kind == "figure" or ours == "both")
+            if theirs and theirs.count(" and ") < 2 and not is_loose:
                 yield Objection("other value", f"“{theirs}” in the source, “{ours}” in the claim")
             else:
                 yield Objection("added value", f"the evidence does not give “{ours}”")

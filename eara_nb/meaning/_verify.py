@@ -91,6 +91,8 @@ def cases_of(claims: Sequence[Statement], search: Search, top: int) -> Iterator[
 
 # %% ../../nbs/4_meaning/08_verify.ipynb #9e0abe71
 _SUREST = 1e-3  # the least probability that we believe of a network
+_LEAST_DOUBT = -2.5  # about the default network's, so that a bolder one cannot outvote an objection
+_SHORT = 10  # words of a claim
 
 
 @cache
@@ -104,10 +106,13 @@ def signals_of(case: Case, chances: Floats) -> dict[str, float]:
     "`chances` are the network's, of contradiction, entailment and neutral."
     no, yes, maybe = np.maximum(chances, _SUREST)
     lacking = 1 - float(np.mean(list(case.words.values()) or 1))
-    signals = {"doubt": np.log((no + maybe) / yes), "silence": np.log(maybe / no), "other subject": 1 - case.subject}
+    doubt = max(np.log((no + maybe) / yes), _LEAST_DOUBT)
+    signals = {"doubt": doubt, "silence": np.log(maybe / no), "other subject": 1 - case.subject}
     signals["against"] = max(np.log(no / yes), 0.0)
     signals |= {"lacking": lacking, "speech": float(bool(case.passage.nearest.speaker))}
     signals |= {each.kind: 1.0 for each in case.objections}
+    for kind in signals.keys() & {"added value", "standing", "denial"}:  # as in compare, rules misread long sentences
+        signals[kind] = min(1.0, _SHORT / len(case.claim.body.split()))
     return signals | {"no clash": float(signals.keys().isdisjoint({"other value", "denial"}))}
 
 
@@ -126,10 +131,12 @@ def weighed(signals: Mapping[str, float], heads: Mapping[str, Head]) -> tuple[st
 def _reason(case: Case, word: str | None) -> str:
     "Why `case` got the verdict whose label word is `word`."
     claim, nearest = case.claim.body, case.passage.nearest
+    if nearest.speaker:  # a turn is found by its exchange, and may itself be only "mm-hmm"
+        nearest = max(case.passage.found, key=lambda each: subject_of(each.body, claim))
     found, absent = (quoted(claim, (each for each, has in case.words.items() if has == want)) for want in (True, False))
     objections = "; ".join(each.reason for each in case.objections[:2])
     if word == "Yes":
-        support = f"the source also has {found}" if found else "the evidence says it in other words"
+        support = f"the source shares the words of {found}" if found else "the evidence says it in other words"
         return f"{support}, but {objections}" if objections else support
     if objections and (case.subject or not absent):
         return objections
@@ -206,6 +213,12 @@ def row_of(cases: Sequence[Case], answers: Sequence[tuple[Any, float]], words: M
     }
 
 # %% ../../nbs/4_meaning/08_verify.ipynb #8788b5a6
+def _facts_among(text: str, words: Mapping[Word, bool]) -> list[Word]:
+    "The medical terms and figures of `text` that are not known."
+    terms = terms_of(text)
+    return [word for word, is_known in words.items() if not is_known and (word in terms or word.key.isdigit())]
+
+
 def _candidates(source: Sequence[Statement], summary: set[str]) -> Iterator[tuple[int, list[Statement], Statement]]:
     "Each wording of `source` once: its place, it with any question, and those as a claim. `summary` is a vocabulary."
     seen = set[str]()
@@ -215,11 +228,10 @@ def _candidates(source: Sequence[Statement], summary: set[str]) -> Iterator[tupl
         if text in seen or (each.speaker and each.context == (1,)):
             continue
         seen.add(text)
-        if each.speaker:
-            terms, absent = terms_of(text), (word for word, has in known_words(text, summary).items() if not has)
-            if not any(word in terms or word.key.isdigit() for word in absent):
-                continue
-        yield at, own, Statement("", 0, text, text) if each.speaker else each
+        if not each.speaker:
+            yield at, own, each
+        elif _facts_among(text, known_words(text, summary)):
+            yield at, own, Statement("", 0, text, text)
 
 # %% ../../nbs/4_meaning/08_verify.ipynb #72c131db
 def omission_signals(
@@ -244,7 +256,8 @@ def omission_signals(
 def _omissions(summary: Sequence[Statement], search: Search, auditor: Auditor, top: int) -> Iterator[dict[str, Any]]:
     for own, case, signals in omission_signals(summary, search, auditor, top):
         if not (kept := chance_by(verify_heads()["kept"], signals)) >= 0.5:  # what cannot be read is listed too
-            absent = quoted(case.claim.body, (word for word, has in case.words.items() if not has))
+            lacking = [word for word, has in case.words.items() if not has]
+            absent = quoted(case.claim.body, _facts_among(case.claim.body, case.words) if own[0].speaker else lacking)
             reason = f"the summary never has {absent}" if absent else "the summary has its words, but does not say it"
             yield {"verdict": "omitted", "probability": 1 - kept, **_cited(own), "reason": reason}
 
@@ -305,9 +318,8 @@ def _audit(
             f"unreadable (row {_first_few(unjudged)} of the answer)."
         )
     table = pd.DataFrame([*found, *omitted], columns=_COLUMNS.split(), dtype=object)  # so that ids stay whole numbers
-    return table.infer_objects().assign(
-        **{name: table[name] for name in table if table[name].isna().any() and name != "probability"}
-    )
+    with_gaps = [name for name in _COLUMNS.split() if table[name].isna().any() and name != "probability"]
+    return table.infer_objects().assign(**{name: table[name] for name in with_gaps})
 
 # %% ../../nbs/4_meaning/08_verify.ipynb #0722c271
 @checked

@@ -41,7 +41,8 @@ def with_signals(table: pd.DataFrame, auditor: Auditor, read: str = "sentences")
         claims = [Statement("", 0, text, text) for text in rows["claim"]]
         claims = [_statements(text, cut=False)[-1] for text in rows["claim"]] if read == "notes" else claims
         parts.append((rows.index, claims, _statements(rows["source"].iloc[0], cut=read != "omissions")))
-    vectors, signals = vectors_of([text for _, *both in parts for each in both for text in sought(each)]), {}
+    vectors = vectors_of([text for _, *both in parts for each in both for text in sought(each)])
+    signals: dict[Any, dict[str, float]] = {}
     for index, claims, source in parts:
         if read == "omissions":
             found = omission_signals(source, Search(claims, vectors), auditor, 3)
@@ -59,7 +60,7 @@ _SIGNALS = {
     "contradicted": ("silence", "other subject", "no clash"),
     "kept": ("doubt", "other spelling", "words lacking"),
 }
-_OBJECTIONS = dict(zip(KINDS, (5.0, 5.0, 5.0, 2.0), strict=True))
+_OBJECTIONS = dict(zip(KINDS, (6.0, 6.0, 6.0, 2.0), strict=True))
 _CLASS_COUNT = 300  # examples that each class of a set counts for
 
 
@@ -76,16 +77,18 @@ def _fitted(name: str, *sets: tuple[pd.DataFrame, str]) -> Head:
     return fit_head(signals, truth, prior, spread, np.array(counts))
 
 
-def fit_heads(notes: pd.DataFrame, abstracts: pd.DataFrame, claims: pd.DataFrame) -> dict[str, Head]:
-    "The heads, from TN-Eval, InfoLossQA and our own claims `with_signals`."
-    against = claims[claims["label"].isin(["contradiction", "neutral"])]
+def fit_heads(
+    notes: pd.DataFrame, abstracts: pd.DataFrame, claims: pd.DataFrame, news: pd.DataFrame
+) -> dict[str, Head]:
+    "The heads, from TN-Eval, InfoLossQA, our own claims and Check-COVID's, `with_signals`."
+    against = [(each[each["label"].isin(["contradiction", "neutral"])], "contradiction") for each in (claims, news)]
     abstracts = abstracts.assign(label=np.where(abstracts["label"] == "omission", "lost", "kept"))
     is_spoken = np.array([bool(each["speech"]) for each in claims["signals"]])
     spoken = (notes[notes["label"] != "disputed"], "supported"), (claims[is_spoken], "entailment")
     return {
         "supported": _fitted("supported", (claims[~is_spoken], "entailment")),
         "supported in speech": _fitted("supported in speech", *spoken),
-        "contradicted": _fitted("contradicted", (against, "contradiction")),
+        "contradicted": _fitted("contradicted", *against),
         "kept": _fitted("kept", (abstracts, "kept")),
     }
 
@@ -118,7 +121,8 @@ def _note_figures(notes: pd.DataFrame, head: Head, part: str) -> dict[str, Any]:
     dev, rows = (is_agreed & (notes["split"] == name) for name in ("dev", part))
     overlap = scores["word overlap"]
     best = max(
-        np.linspace(0, 1, 21), key=lambda bar: _balanced(truth[dev].to_numpy(), overlap[dev].to_numpy() - bar + 0.5)
+        np.linspace(0, 1, 21),
+        key=lambda bar: _balanced(truth[dev].to_numpy(float), overlap[dev].to_numpy() - bar + 0.5),
     )
     agreed = truth[rows], scores.assign(**{"word overlap": overlap - best + 0.5})[rows], notes["group"][rows]
     sections = notes[notes["split"] == part].groupby("section")[["grade", "align_score", "group"]].first()

@@ -87,7 +87,9 @@ def _search_figures(pairs: pd.DataFrame, search: Search) -> dict[str, Any]:
     return {"recall": figures, "found": {"id": pairs["id"].tolist(), **joined}}
 
 # %% ../../nbs/reference/study/20_verification_benchmark.ipynb #a98d3817
-def _verdicts(pairs: pd.DataFrame, search: Search, auditor: Auditor, top: int) -> dict[str, list[Any]]:
+def _verdicts(
+    pairs: pd.DataFrame, search: Search, auditor: Auditor, top: int, large: Auditor | None
+) -> dict[str, list[Any]]:
     claims = as_claims(pairs["sentence2"])
     found = [cases[0] for cases in cases_of(claims, search, top)]  # the others only tell of dissent
     withheld, given = list(found), []
@@ -102,12 +104,17 @@ def _verdicts(pairs: pd.DataFrame, search: Search, auditor: Auditor, top: int) -
             withheld[at] = cases[0]
     arms = {"end to end, abstract withheld": withheld, "end to end, as published": found}
     arms["given the experts' sentences"] = given
-    return {name: [verdict for verdict, _ in auditor(cases)] for name, cases in arms.items()}
+    answers = {name: auditor(cases) for name, cases in arms.items()}
+    if large:
+        answers["as published, with the large network"] = large(found)
+    return {name: [verdict for verdict, _ in own] for name, own in answers.items()}
 
 # %% ../../nbs/reference/study/20_verification_benchmark.ipynb #522d70eb
-def measure(pairs: pd.DataFrame, search: Search, auditor: Auditor, top: int = 3) -> dict[str, Any]:
+def measure(
+    pairs: pd.DataFrame, search: Search, auditor: Auditor, top: int = 3, large: Auditor | None = None
+) -> dict[str, Any]:
     "The figures, and what was found and decided by row id, for `pairs` in Check-COVID's layout. No text or label."
-    gold, verdicts = pairs["label"].map(usual_word).to_numpy(), _verdicts(pairs, search, auditor, top)
+    gold, verdicts = pairs["label"].map(usual_word).to_numpy(), _verdicts(pairs, search, auditor, top, large)
     guesses = {name: np.array([usual_word(each or "neutral") for each in own]) for name, own in verdicts.items()}
     guesses["a guess at random"] = np.random.default_rng(0).choice(np.unique(gold), len(gold))
 

@@ -34,9 +34,9 @@ def _line(row: Any) -> dict[str, Any]:
         line = {"state": "left out", "section": "Only in the source", "words": _marked(row.evidence, row.reason)}
         return line | {"evidence": [], "place": place, "reason": row.reason}
     state = "not judged" if pd.isna(row.verdict) else _STATES.get(usual_word(row.verdict) or "", "not found")
-    marks = "" if state == "supported" else row.reason
-    line = {"state": state, "section": row.section, "words": _marked(row.claim, marks)}
-    return line | {"evidence": _marked(row.evidence, marks), "place": place, "reason": row.reason}
+    words = _marked(row.claim, "" if state == "supported" else row.reason)
+    line = {"state": state, "section": row.section, "words": words, "place": place, "reason": row.reason}
+    return line | {"evidence": _marked(row.evidence, row.reason)}
 
 # %% ../../nbs/reference/tools/10_audit_page.ipynb #fe709e44
 def audit_page(verdicts: pd.DataFrame) -> str:
@@ -50,6 +50,6 @@ def audit_page(verdicts: pd.DataFrame) -> str:
         for title, lines in summaries.items()
     ]
     states = {line["state"] for lines in summaries.values() for line in lines}
-    body, style = _render("audit", summaries=parts, states=states), _style("shared", "page", "record")
+    body, style = _render("audit", summaries=parts, states=states), _style("shared", "page", "record", "audit")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return f"{_render('page', title='What the sources bear out', style=style, digest=digest, body=body)}\n"

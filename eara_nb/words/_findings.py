@@ -53,10 +53,13 @@ def _marks(a: str, b: str) -> Iterator[Clash]:
     )
     if (ours := _boxes(a)) != (theirs := _boxes(b)):
         yield Clash("mark", "boxes", listed(ours - theirs), listed(theirs - ours))
-    ours, theirs = ({at for at, cell in enumerate(text.split("|"), 1) if not cell.strip()} for text in (a, b))
+    ours, theirs = (
+        set[object](at for at, cell in enumerate(text.split("|"), 1) if not cell.strip()) for text in (a, b)
+    )
     if ours != theirs:
         yield Clash("mark", "empty cells", listed(ours), listed(theirs))
-    ours, theirs = ({sign for sign in _BOX.sub("", text) if unicodedata.category(sign) == "So"} for text in (a, b))
+    unboxed = (_BOX.sub("", text) for text in (a, b))
+    ours, theirs = (set[object](sign for sign in text if unicodedata.category(sign) == "So") for text in unboxed)
     if ours - theirs and theirs - ours:
         yield Clash("mark", "symbol", listed(ours - theirs), listed(theirs - ours))
 
@@ -99,11 +102,11 @@ def _figures(a: str, b: str, first: Facts, second: Facts) -> Iterator[Clash]:
             lone[0] |= {each for each in ours if isinstance(each, Amount)}
             lone[1] |= {each for each in theirs if isinstance(each, Amount)}
     for kind in ("dose", "day", "duration", "figure"):
-        ours = {each for each in lone[0] if kind_of(each, a, first) == kind}
-        theirs = {each for each in lone[1] if kind_of(each, b, second) == kind}
-        only_names = all(_is_in_a_name(each, a if ours else b) for each in ours or theirs)
-        if (ours and theirs) or (kind != "figure" and (ours or theirs)) or not only_names:
-            yield Clash(kind, kind, listed(ours), listed(theirs))
+        olds = [each for each in lone[0] if kind_of(each, a, first) == kind]
+        news = [each for each in lone[1] if kind_of(each, b, second) == kind]
+        only_names = all(_is_in_a_name(each, a if olds else b) for each in olds or news)
+        if (olds and news) or (kind != "figure" and (olds or news)) or not only_names:
+            yield Clash(kind, kind, listed({*olds}), listed({*news}))
 
 
 def _counts(a: str, b: str) -> Iterator[Clash]:
