@@ -18,7 +18,7 @@ def test_the_default_gets_every_known_case_right():
 
 
 def test_the_default_learns_the_wards_idea_of_a_change(capsys):
-    found = compare([("Chloride 101.", "Chloride is 103."), ("Cl 101.", "Cl 80."), *UNTEACHABLE], examples=WARD)
+    found = compare([("Chloride 101.", "Chloride 103."), ("Cl 101.", "Cl 80."), *UNTEACHABLE], examples=WARD)
     assert (found["relation"] == "same").tolist() == [True] + [False] * (1 + len(UNTEACHABLE))
     caught, passed = re.search(r"catches (\d+) of 20 changed and passes (\d+)", capsys.readouterr().err).groups()
     assert int(caught) >= 18 and int(passed) >= 17

@@ -120,10 +120,8 @@ def _note_figures(notes: pd.DataFrame, head: Head, part: str) -> dict[str, Any]:
     scores, is_agreed, truth = _scores(notes, head), notes["label"] != "disputed", notes["label"] == "supported"
     dev, rows = (is_agreed & (notes["split"] == name) for name in ("dev", part))
     overlap = scores["word overlap"]
-    best = max(
-        np.linspace(0, 1, 21),
-        key=lambda bar: _balanced(truth[dev].to_numpy(float), overlap[dev].to_numpy() - bar + 0.5),
-    )
+    tuning_truth, tuning_overlap = (np.asarray(each[dev], float) for each in (truth, overlap))
+    best = max(np.linspace(0, 1, 21), key=lambda bar: _balanced(tuning_truth, tuning_overlap - bar + 0.5))
     agreed = truth[rows], scores.assign(**{"word overlap": overlap - best + 0.5})[rows], notes["group"][rows]
     sections = notes[notes["split"] == part].groupby("section")[["grade", "align_score", "group"]].first()
     means = (
