@@ -24,7 +24,9 @@ TEN, TWENTY, SIGNED = "Dose is 10 mg.", "Dose is 20 mg.", "Signed by Dr. Ash."
 
 def notes_of(source, **options):
     with open_records(source, **options) as records:
-        return {patient.name: ["|".join(note.sentences) for note in patient.notes] for patient in records}
+        return {
+            patient.name: ["|".join(item.text for item in note.items) for note in patient.notes] for patient in records
+        }
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Spelling:
 
     fingerprint = "spelling"
 
-    def __init__(self, backbone=None, device=None):
+    def __init__(self, backbone=None, device=None, examples=None):
         pass
 
     def vectors(self, texts):
