@@ -111,6 +111,7 @@ SLIPS = [
     ("We changed from ramipril to losartan.", "He takes ramipril.", "changed from"),
     ("Plan: colonoscopy.", "She had a colonoscopy.", "Plan"),
     ("The fall caused the bleed.", "The bleed caused the fall.", "caused"),
+    ("Doctor: Which knee is sore?\nPatient: The left knee.", "The right knee is sore.", "left"),
     ("Doctor: Any chest pain?\nPatient: No.", "He has chest pain.", "No"),
 ]
 
@@ -122,7 +123,7 @@ def test_no_network_can_pass_a_slip_of_fact_and_the_reason_names_it(toy):
     assert found["claim"][found["verdict"] == "entailment"].tolist() == []
     assert [word for word, reason in zip(table["word"], found["reason"], strict=True) if word not in reason] == []
     with pytest.warns(UserWarning, match="the corpus itself"):
-        copies = verify(*[table[:-1]] * 2, Credulous(), group="patient", claim_column="note", retriever=toy)
+        copies = verify(*[table[:-2]] * 2, Credulous(), group="patient", claim_column="note", retriever=toy)
     assert copies["claim"][copies["verdict"] != "entailment"].tolist() == []
 
 

@@ -29,7 +29,7 @@ _FRAME = re.compile(r"patient|pt|client|den(?:y|ie[sd]?)|endorse[sd]?")  # a not
 
 
 def _names(word: Word) -> set[str]:
-    return {word.key[:5], word.concept} - {""}
+    return {word.key.replace("swollen", "swell")[:5], word.concept} - {""}
 
 
 def _weighty(text: str) -> list[Word]:
@@ -281,7 +281,9 @@ def _plain(statements: Iterable[Statement]) -> str:
 def _of_values(claim: Statement, passage: Passage, kept: set[str]) -> Iterator[Objection]:
     "`kept` has the claim's limits that the evidence keeps to."
     is_speech = bool(passage.nearest.speaker)
-    whole, near = (findings(_plain(some), _plain([claim])) for some in (passage.read, [passage.nearest]))
+    exchange = [each for each in passage.read if each.position - passage.nearest.position in passage.nearest.context]
+    nearest = [passage.nearest, *(exchange if is_speech else [])]
+    whole, near = (findings(_plain(some), _plain([claim])) for some in (passage.read, nearest))
     for kind, slot, _, ours in whole:
         if kind in _VALUES and slot != "use" and set(ours.split(" and ")) - kept - {""}:
             theirs = next((each.first for each in near if each.kind == kind and each.first and each.second), "")

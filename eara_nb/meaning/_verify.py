@@ -221,7 +221,7 @@ def _facts_among(text: str, words: Mapping[Word, bool]) -> list[Word]:
 
 def _candidates(source: Sequence[Statement], summary: set[str]) -> Iterator[tuple[int, list[Statement], Statement]]:
     "Each wording of `source` once: its place, it with any question, and those as a claim. `summary` is a vocabulary."
-    seen = set[str]()
+    seen, named = set[str](), set[str]()
     for at, each in enumerate(source):
         own = [source[at - 1], each] if each.speaker and -1 in each.context else [each]
         text = " ".join(part.text for part in own)
@@ -230,7 +230,8 @@ def _candidates(source: Sequence[Statement], summary: set[str]) -> Iterator[tupl
         seen.add(text)
         if not each.speaker:
             yield at, own, each
-        elif _facts_among(text, known_words(text, summary)):
+        elif facts := {word.key for word in _facts_among(text, known_words(text, summary))} - named:
+            named |= {key for key in facts if not key.isdigit()}  # a term is listed where it first comes up
             yield at, own, Statement("", 0, text, text)
 
 # %% ../../nbs/4_meaning/08_verify.ipynb #72c131db
