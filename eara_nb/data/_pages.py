@@ -46,9 +46,12 @@ def _style(*names: str) -> Markup:
     return Markup("".join(bundled(f"pages/{name}.css").read_text(encoding="utf-8") for name in names))
 
 
-def page(name: str, title: str, /, **values: Any) -> str:
-    "The template `name` as a whole page. Browsers keep `title` in their history, so it should quote nothing."
-    style = _style("shared", "page", name)
+def page(name: str, title: str, /, *looks_like: str, **values: Any) -> str:
+    """The template `name` as a whole page, styled on top of the pages that it `looks_like`.
+
+    Browsers keep `title` in their history, so it should quote nothing.
+    """
+    style = _style("shared", "page", *looks_like, name)
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return f"{_render('page', title=title, style=style, digest=digest, body=_render(name, **values))}\n"
 

@@ -329,10 +329,10 @@ def _of_order(evidence: str, claim: str) -> Iterator[Objection]:
 def examine(claim: Statement, passage: Passage) -> tuple[str, list[Objection]]:
     "The passage's text with its sums done, and all that the rules find against `claim` there, the gravest first."
     spelled = one_spelling(passage.nearest.body), one_spelling(claim.body)
-    limits, texts = list(_limits(*spelled)), []
+    limits = list(_limits(*spelled))
     sums = "".join(f", {'always' if holds else 'not'} {words}" for _, words, holds in limits)
-    for each in passage.read:
-        texts.append(f"{each.text[:-1]}{sums}{each.text[-1]}" if each is passage.nearest else each.text)
+    summed = f"{passage.nearest.text[:-1]}{sums}{passage.nearest.text[-1]}"
+    texts = [summed if each is passage.nearest else each.text for each in passage.read]
     kept = {limit.text for limit, _, holds in limits if holds}
     found = [*_of_values(claim, passage, kept), *_of_signs(*spelled), *_of_order(passage.nearest.body, claim.body)]
     found += _of_standing(claim, passage.read)

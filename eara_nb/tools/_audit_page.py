@@ -6,15 +6,13 @@
 __all__ = ['audit_page']
 
 # %% ../../nbs/reference/tools/10_audit_page.ipynb #5665bdae
-import base64
-import hashlib
 import re
 from collections import Counter
 from typing import Any
 
 import pandas as pd
 
-from ..data._pages import _render, _style
+from ..data._pages import page
 from ..engine._labels import usual_word
 
 # %% ../../nbs/reference/tools/10_audit_page.ipynb #cce32970
@@ -50,6 +48,4 @@ def audit_page(verdicts: pd.DataFrame) -> str:
         for title, lines in summaries.items()
     ]
     states = {line["state"] for lines in summaries.values() for line in lines}
-    body, style = _render("audit", summaries=parts, states=states), _style("shared", "page", "record", "audit")
-    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    return f"{_render('page', title='What the sources bear out', style=style, digest=digest, body=body)}\n"
+    return page("audit", "What the sources bear out", "record", summaries=parts, states=states)
