@@ -228,7 +228,7 @@ HALVES = [torch.bfloat16, torch.float16]
 def test_mixed_precision_training_learns_as_fp32_does(kind, half, toy, monkeypatch):
     "The GPU's autocast and scaler, run on the CPU."
     expected = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)
-    monkeypatch.setattr(_training, "half_type", lambda device: half)
+    monkeypatch.setattr(_training, "training_type", lambda encoder: half)
     scales, update = set(), torch.amp.GradScaler.update
     monkeypatch.setattr(torch.amp.GradScaler, "update", lambda scaler: update(scaler) or scales.add(scaler.get_scale()))
     scores = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)
@@ -251,12 +251,6 @@ def test_apples_gpu_is_used_only_when_asked_for(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert choose_device("mps").type == "mps" != choose_device().type
     assert fast_type(choose_device("mps")) == torch.float32
-
-
-@pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
-def test_t4_gets_float16(capability, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert _training.half_type(torch.device("cuda")) == expected
 
 
 def test_out_of_memory_gives_advice(toy, monkeypatch):

@@ -243,6 +243,21 @@ class Architecture:
         return vector_width(self.width, self.pooling)
 
 # %% ../../nbs/reference/engine/03_forward.ipynb #0a9b2178
+_WIDE = 256  # in a narrower layer, the faster kernel does not repay the time to set it up
+_ON_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+
+
+class _Linear(nn.Linear):
+    "torch multiplies floats with Intel's MKL, which runs an AMD CPU at half speed. To score there, this calls oneDNN."
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        scoring = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if _ON_AMD and plain and scoring and self.in_features >= _WIDE and torch.backends.mkldnn.is_available():
+            return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], ""))
+        return super().forward(x)
+
+
 def _apart(packed: Tensor, batches: Sequence[Batch]) -> Sequence[Tensor]:
     return torch.split(packed, [len(batch.ids) for batch in batches])
 
@@ -253,10 +268,10 @@ class _Layer(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
-        self.qkv = nn.Linear(shape.width, 3 * shape.width)
-        self.out = nn.Linear(shape.width, shape.width)
-        self.up = nn.Linear(shape.width, shape.inner_width)
-        self.down = nn.Linear(shape.inner_width, shape.width)
+        self.qkv = _Linear(shape.width, 3 * shape.width)
+        self.out = _Linear(shape.width, shape.width)
+        self.up = _Linear(shape.width, shape.inner_width)
+        self.down = _Linear(shape.inner_width, shape.width)
         self.attention_norm = nn.LayerNorm(shape.width, shape.epsilon)
         self.output_norm = nn.LayerNorm(shape.width, shape.epsilon)
 

@@ -26,7 +26,7 @@ from tqdm.auto import tqdm
 
 from ..data._errors import InputError
 from ..data._files import atomic_file
-from ._few_bits import half_type
+from ._few_bits import training_type
 from ._forward import Encoder
 
 # %% ../../nbs/reference/engine/12_training.ipynb #9f5700f9
@@ -113,7 +113,7 @@ _FIRST_SCALE = 2.0**8
 def _tuning(encoder: Encoder, words: Iterable[int], layers: int | None) -> Iterator[None]:
     # transformers may scale its table of words, or tie it to others, so there the whole of it is trained.
     whole = nullcontext() if encoder.shape.config else _training_words(encoder, words)
-    encoder.half_type = half_type(encoder.device)
+    encoder.half_type = training_type(encoder)
     try:
         with _training_top(encoder, layers) if layers else whole:
             yield
