@@ -445,6 +445,10 @@ def _operations(run: Run) -> dict[object, float]:
         return {run.key: _per_pair(backbone, split.test) * len(split.test)}
     each = _per_pair(backbone, split.train, model.paraphrases if callable(model.paraphrases) else None)
     work: dict[object, float] = {run.key: each * _passes(model, split)}
+    settings = vars(plan_of(model, split.train).settings)
+    if settings.get("tuned_layers") and settings["dropout"] == 0:  # the layers below are computed once for a set
+        work[run.key] *= min(1, settings["tuned_layers"] / backbone.shape.layers)
+        work["lower layers", name, run.place["set"]] = each * (len(split.train) + len(split.test))
     if getattr(model, "retrieval", False):
         work["index", name] = each / 2 * run.cache.get(partial(_to_embed, model.corpus), "corpus size", model.corpus)
     return work
