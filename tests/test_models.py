@@ -31,6 +31,7 @@ from eara_nb.data._work import Cache
 from eara_nb.eara import alignment_loss, type_code
 from eara_nb.engine import _forward, _index, _training
 from eara_nb.engine._alignment import regularizer
+from eara_nb.engine._backbones import load_backbone
 from eara_nb.engine._embeddings import choose_device
 from eara_nb.engine._few_bits import fast_type
 from eara_nb.engine._forward import encode
@@ -234,6 +235,22 @@ def test_mixed_precision_training_learns_as_fp32_does(kind, half, toy, monkeypat
     scores = fitted(kind, toy, {"dropout": 0}, alignment=True).predict(PAIRS)
     assert not np.array_equal(scores, expected) and np.corrcoef(scores, expected)[0, 1] > 0.7
     assert scales == {_training._FIRST_SCALE if half == torch.float16 else 1}  # a skipped step would have halved it
+
+
+def test_the_schedule_waits_for_steps_that_overflow(toy, monkeypatch):
+    monkeypatch.setattr(_training, "training_type", lambda encoder: torch.float16)
+    rates, step = [], torch.amp.GradScaler.step
+
+    def recording(scaler, optimizer):
+        rates.append(float(optimizer.param_groups[0]["lr"]))
+        return step(scaler, optimizer)
+
+    monkeypatch.setattr(torch.amp.GradScaler, "step", recording)
+    encoder = load_backbone(toy).encoder(0.0)
+    network, factors = torch.nn.ModuleDict({"encoder": encoder}), iter([torch.inf, 1, 1, torch.inf, 1, 1])
+    task = _training.Task(1, lambda batch: encoder.norm.bias.sum() * next(factors), [0])
+    _training.train(network, task, _training.Schedule(steps=6, learning_rate=0.3, warmup=0.5, validate_every=6))
+    assert rates == pytest.approx([0.1, 0.1, 0.2, 0.3, 0.3, 0.3])  # unbroken, it would end 0.3, 0.2, 0.1
 
 
 @pytest.mark.parametrize("kind", KINDS)

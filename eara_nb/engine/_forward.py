@@ -168,7 +168,8 @@ def _weights_of(logits: Tensor, batch: Batch, rate: float) -> Tensor:
 def _attend(qkv: Tensor, batch: Batch, rate: float, relative: _Relative = None) -> Tensor:
     "AV: `(tokens, 3, heads, d)` to `(tokens, width)`."
     q, k, v = _split_heads(qkv, batch)
-    if rate and qkv.device.type == "cpu":
+    # On a CPU the fused kernel is slow with dropout, and so is its backward pass in 16 bits.
+    if qkv.is_cpu and (rate or (qkv.requires_grad and qkv.dtype != torch.float32)):
         mixed = _weights_of(_logits_of(q, k, relative), batch, rate) @ v
     else:
         bias = batch.bias

@@ -192,6 +192,14 @@ class _State:
     best: dict[str, Tensor] = field(default_factory=dict)
 
 
+def _share_now(state: _State, shares: Tensor) -> float | Tensor:
+    "The one of `shares` for the next step. A step that overflowed was skipped, and does not count."
+    if not (state.scaler.is_enabled() and state.optimizer.state):
+        return shares[state.step].item()
+    taken: Tensor = next(iter(state.optimizer.state.values()))["step"]  # left on the GPU, which would stop to tell us
+    return shares.index_select(0, taken.long().view(1))[0].float()
+
+
 @torch.no_grad()
 def _set_weights(state: _State, weights: Mapping[str, Tensor]) -> None:
     for name, weight in weights.items():
@@ -280,11 +288,13 @@ def train(
         if checkpoint and checkpoint.path.exists():
             _resume(state, checkpoint)
         first = state.step
+        shares = torch.tensor([_rate_at(step, total, schedule.warmup) for step in range(total)], dtype=torch.float64)
+        shares = shares.to(encoder.device) if scaler.is_enabled() else shares
 
         left = islice(batches, first, total)
         with tqdm(left, title, total, disable=not title, mininterval=2, unit="step", initial=first) as progress:
             for batch in progress:
-                share = _rate_at(state.step, total, schedule.warmup)
+                share = _share_now(state, shares)
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
                     group["lr"] = rate * share
                 loss = task.loss(batch)
