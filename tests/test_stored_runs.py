@@ -11,7 +11,7 @@ from notebook_cells import code_cells, run_cells
 
 from eara_nb import PromptModel, SimilarityModel, build_index, load_dataset
 from eara_nb.data._work import Cache
-from eara_nb.engine import _index
+from eara_nb.engine import _index, _training
 from eara_nb.engine._toys import toy_checkpoint
 from eara_nb.study import Baseline, Holdout, Study, _runner, load_result, summarise
 from eara_nb.study._catalogue import CATALOGUE, Options, build_study
@@ -20,7 +20,8 @@ from eara_nb.study._summaries import load_summary
 
 ROOT = Path(__file__).parents[1]
 RESULTS, TINY, SAVED = ROOT / "data/results", ROOT / "tests/stored/study-1", ROOT / "tests/stored/results-1"
-UNFINISHED = ["eara-whole"]  # any part of these studies' runs may be stored
+# Only a part of these studies' runs is stored.
+UNFINISHED = ["eara-whole", "eara-controls", "eara-masking", "eara-heads", "prompts-healthver", "prompts-ebmsass"]
 SAMPLE = Holdout(load_dataset("sample").head(24))
 (SPLIT,), (CLAIMS,) = SAMPLE.splits(0), Holdout(load_dataset("sample-nli").head(24)).splits(0)
 PROBE = Probe(observe=None, measures=None)
@@ -161,7 +162,7 @@ def studies(open_data):
     with pytest.MonkeyPatch.context() as patch:  # the vectors are no part of a key, and take minutes
         patch.setattr(_index, "embed", lambda backbone, sentences, *rest: np.ones((len(sentences), 1), np.float32))
         variants = names["variants"](build_index("pubmedqa"))
-    stored = [name for name in CATALOGUE if name in UNFINISHED or load_summary(name, RESULTS).cells]
+    stored = [name for name in CATALOGUE if load_summary(name, RESULTS).cells]
     papers = [build_study(name, Options("cpu", verbose=False)) for name in stored]
     inference = names["inference_studies"](names["unrelated"])
     return {study.name: study for study in [*names["studies"], variants, *inference, *papers]}
@@ -173,8 +174,8 @@ def test_our_results_are_the_planned_runs_and_sum_up_as_stored(studies, tmp_path
     stored = {file.stem for file in RESULTS.glob("runs/*")}
     assert stored <= set().union(*planned.values())
     shutil.copytree(RESULTS / "runs", tmp_path / "runs")
-    for name in studies.keys() - UNFINISHED:
-        assert planned[name] <= stored, name
+    for name in studies:
+        assert name in UNFINISHED or planned[name] <= stored, name
         assert_sums_up_as_stored(studies[name], RESULTS, tmp_path)
 
 
@@ -190,8 +191,9 @@ def test_our_results_are_the_planned_runs_and_sum_up_as_stored(studies, tmp_path
         ("prompts-ebmsass", "ebmsass 16", "with paraphrases"),
     ],
 )
-def test_a_stored_run_comes_out_the_same(studies, study, set, arm):
+def test_a_stored_run_comes_out_the_same(studies, study, set, arm, monkeypatch):
     "If it does not, and the change was meant, raise the recipe's number in `METHOD_VERSIONS` and make its runs again."
+    monkeypatch.setattr(_training, "training_type", lambda encoder: None)  # these were trained in 32 bits
     (run,) = plan(studies[study], {"set": [set], "arm": [arm], "seed": [0]})
     stored = json.loads(run_file(RESULTS, run).read_text())["test"]["prediction"]
     assert np.std(stored) > 0.02

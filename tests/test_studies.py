@@ -246,6 +246,7 @@ def invented_data(tmp_path, monkeypatch):
         )
         .reset_index(drop=True),
         ("umnsrs", None): SCORES[:100],
+        ("mts-dialog-scores", None): SCORES[:40].assign(label=SCORES["label"][:40] / 5),
         ("healthver", "dev"): CLASSES[60:130],
         ("healthver", "test"): CLASSES[130:150],
     }
@@ -271,7 +272,7 @@ def test_every_study_runs_and_every_claim_gets_a_finding(invented_data, toy):
     assert all(load_summary(name, out).cells for name in CATALOGUE) and not list(out.glob("report/*verdicts*"))
     reproduce("--redraw", "--size", "cpu", "--out", out)
     endings = pd.Series([file.suffix for file in (out / "report").iterdir()]).value_counts().to_dict()
-    assert endings == {".md": 13, ".csv": 13, ".tex": 13, ".png": 7, ".pdf": 7}
+    assert endings == {".md": 14, ".csv": 14, ".tex": 14, ".png": 7, ".pdf": 7}
     table = pd.read_csv(out / "report/both-verdicts.csv")
     assert "direct" not in set(table["evidence"])  # a toy is none of the papers' backbones
     unjudged = set(table["claim"]) - set(table.query("evidence == 'stand-in'")["claim"])

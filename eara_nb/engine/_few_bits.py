@@ -36,7 +36,7 @@ def training_type(encoder: Encoder) -> torch.dtype | None:
     if encoder.device.type != "cpu":
         return half_type(encoder.device)
     gains = encoder.shape.width >= _BASE_WIDTH and _cpu_has("avx512_bf16", "amx_bf16")
-    return torch.bfloat16 if gains else None
+    return torch.bfloat16 if gains and torch.backends.mkldnn.is_available() else None
 
 
 def fast_type(device: torch.device) -> torch.dtype:

@@ -245,7 +245,7 @@ class Architecture:
 
 # %% ../../nbs/reference/engine/03_forward.ipynb #0a9b2178
 _WIDE = 256  # in a narrower layer, the faster kernel does not repay the time to set it up
-_ON_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_ON_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name", "")
 
 
 class _Linear(nn.Linear):

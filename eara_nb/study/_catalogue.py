@@ -223,11 +223,11 @@ def _which_heads(options: Options) -> Study:
 
 # %% ../../nbs/reference/study/06_catalogue.ipynb #a6090528
 def _controls(options: Options) -> Study:
-    model = with_settings(_eara_model(options, "biosses"), folds=1)
+    arms = _arms(with_settings(_eara_model(options, "biosses"), folds=1))
     return Study(
         "biosses",
         _out_of_fold(options),
-        _arms(model) | {SPELLING: Baseline(SPELLING)},
+        arms | {SPELLING: Baseline(SPELLING)},
         seeds=range(options.by_size(2, 3, 10)),
         backbones=options.backbones or options.by_size([MINILM], [BERT], [BERT]),
         comparisons=PARTS | _CONTROLS,

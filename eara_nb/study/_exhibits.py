@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NOT_RUN', 'Results', 'TextRows', 'Estimate', 'Group', 'load_results', 'groups', 'used', 'side_by_side', 'Table',
-           'curves', 'ticks', 'Picture', 'write_exhibit']
+           'curves', 'forest', 'ticks', 'Picture', 'write_exhibit']
 
 # %% ../../nbs/reference/study/07_exhibits.ipynb #761be877
 import io
@@ -55,10 +55,12 @@ class Group:
     def place(self) -> tuple[str, str]:
         "The set and the backbone, under the paper's name for it, so that its row and ours find each other."
         known = {BERT: "BERT", BIOBERT: "BioBERT", BLUEBERT: "BlueBERT"}
-        ours = any(cell["model"].get("recipe") == "default" for cell in self.cells.values())
-        layers = self.first["model"].get("settings", {}).get("tuned_layers")
-        change = ", default recipe" if ours else f", top {layers} layers" if layers else ""
-        return self.set, known.get(self.checkpoint, Path(self.checkpoint).name) + change
+        cell, parts = self.first, [known.get(self.checkpoint, Path(self.checkpoint).name)]
+        if layers := cell["model"].get("settings", {}).get("tuned_layers"):
+            parts.append(f"top {layers} layers")
+        if cell["train"] < cell["n"] == cell["rows"]:  # every pair of the set was a test pair
+            parts.append("out of fold")
+        return self.set, ", ".join(parts)
 
     @property
     def first(self) -> Any:
@@ -105,19 +107,18 @@ def groups(results: Results, studies: Iterable[str], transfer: bool = False) -> 
 # %% ../../nbs/reference/study/07_exhibits.ipynb #7540547b
 def _used(group: Group) -> str:
     cell, model = group.first, group.first["model"]
-    facts = [f"{cell['n']} test pairs"]
+    facts, seeds = [f"{cell['n']} test pairs"], min(len(each["seeds"]) for each in group.cells.values())
     if settings := model.get("settings"):
         fixed = "learning rate {learning_rate:g}, batch {batch_size}" + ", λ {align_weight:g}" * bool(model["tagger"])
         facts += [
             f"{cell['train']} training pairs",
-            f"{len(cell['seeds'])} seed" + "s" * (len(cell["seeds"]) > 1),
+            f"{seeds} seed" + "s" * (seeds > 1),
             f"{settings['folds']} inner folds" if settings["folds"] > 1 else "one network",
             f"{settings['steps']} steps" if settings["steps"] else f"{settings['epochs']} epochs",
             "settings searched on validation" if cell["chosen"] else fixed.format(**settings),
         ]
     if model.get("corpus"):
         facts.append(f"a corpus of {model['corpus']['sentences']} sentences")
-        facts += ["a second encoder"] * (settings.get("retrieved_score") == "second")
     return f"{', '.join(group.place)} ({', '.join(facts)})"
 
 
@@ -195,6 +196,22 @@ def curves(axis: Axes, series: Mapping[str, Sequence[Estimate]], paper: bool = F
             sns.lineplot(points["value"], color=colour, markeredgecolor=colour, label=label, ax=axis, **look)
             middle, half = (points["high"] + points["low"]) / 2, (points["high"] - points["low"]) / 2
             axis.errorbar(points.index, middle, half, fmt="none", color=colour, alpha=0.6, capsize=2 + 2 * i)
+
+
+def forest(axis: Axes, gains: Mapping[str, Estimate], theirs: Mapping[str, float] | None = None) -> None:
+    "Draw each gain on a line of its own, with its interval. `theirs` has the paper's gain for some lines."
+    names, ours = list(gains), pd.DataFrame(gains.values())
+    axis.axvline(0, color="black", linewidth=0.8)
+    axis.hlines(ours.index, ours["low"], ours["high"], color="C0")
+    axis.plot(ours["value"], ours.index, "o", color="C0", label="ours")
+    if theirs:
+        lines = [names.index(name) for name in theirs]
+        axis.plot(list(theirs.values()), lines, "D", color="0.35", mfc="white", label="the paper's")
+        axis.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axis.set_yticks(ours.index, names)
+    axis.locator_params(axis="x", nbins=6)
+    axis.set(xlabel="gain in Pearson's r", ylim=(len(names) - 0.5, -0.5))
+    axis.grid(False, axis="y")
 
 
 def ticks(axis: Axes, names: Sequence[str], xlabel: str, ylabel: str) -> None:

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['ARMS', 'BOTH', 'CLINICAL', 'IN_DOMAIN', 'OUT_OF_DOMAIN', 'MASKING', 'ERRORS', 'BEST_EARLIER', 'PROMPT_BACKBONE',
-           'SET_SIZES', 'FEW_SHOT', 'LARGER', 'ABLATIONS', 'FEW_SHOT_STUDIES', 'LARGER_STUDIES', 'EXHIBITS',
-           'published_gains', 'in_domain', 'ablation', 'out_of_domain', 'published_work', 'misses', 'masking',
-           'readings', 'controls', 'misses_by_entities', 'attention', 'embeddings', 'layers', 'heads', 'series',
-           'measures', 'few_labels', 'more_labels', 'set_sizes', 'flipped_cases', 'learning_curves']
+           'SET_SIZES', 'FEW_SHOT', 'LARGER', 'ABLATIONS', 'AGAINST_PLAIN', 'FEW_SHOT_STUDIES', 'LARGER_STUDIES',
+           'EXHIBITS', 'published_gains', 'in_domain', 'ablation', 'out_of_domain', 'published_work', 'misses',
+           'masking', 'readings', 'controls', 'best_chance', 'misses_by_entities', 'attention', 'embeddings', 'layers',
+           'heads', 'series', 'measures', 'few_labels', 'more_labels', 'set_sizes', 'flipped_cases', 'learning_curves']
 
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #fddb1434
 import math
@@ -28,6 +28,7 @@ from eara_nb.study._catalogue import (
     NO_ALIGNMENT,
     NO_RETRIEVAL,
     PARTS,
+    SHUFFLED,
     SIZES,
     SPELLING,
     WIKTIONARY,
@@ -134,7 +135,8 @@ def published_gains(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(means[EXPLAINED] - means[PLAIN])
 
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #eb9c6aba
-ABLATIONS = ("eara-biosses", "eara-ebmsass", "eara-default", "eara-n2c2")
+ABLATIONS = ("eara-controls", "eara-ebmsass", "eara-biosses", "eara-n2c2")
+AGAINST_PLAIN = ("eara-whole", *ABLATIONS)  # the studies that have EARA and its backbone
 _INTERVALS = "Brackets are 95% intervals over the test pairs, and the seeds if there are several; paired for gains."
 
 
@@ -157,7 +159,7 @@ def _table(title: str, theirs: TextRows, ours: TextRows, found: Sequence[Group],
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #0f3d878c
 def in_domain(results: Results) -> Table:
     "Table 1."
-    found, names = groups(results, ABLATIONS), (NEITHER, EARA, BOTH)
+    found, names = groups(results, AGAINST_PLAIN), (NEITHER, EARA, BOTH)
     theirs, ours = _theirs(IN_DOMAIN, names), _ours(found, names)
     for place in _STARRED:
         theirs[place][BOTH] += "*"
@@ -179,7 +181,7 @@ def ablation(results: Results) -> Table:
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #20c36eaf
 def out_of_domain(results: Results) -> Table:
     "Table 2."
-    found, frozen = groups(results, ABLATIONS, transfer=True), groups(results, ["eara-untuned"])
+    found, frozen = groups(results, AGAINST_PLAIN, transfer=True), groups(results, ["eara-untuned"])
     theirs = _theirs(OUT_OF_DOMAIN, ["untuned", NEITHER, EARA, BOTH])
     ours, untuned = _ours(found, [NEITHER, EARA, SPELLING, BOTH]), _ours(frozen, ["untuned"])
     for route, system in [*theirs, *ours]:
@@ -192,7 +194,7 @@ def out_of_domain(results: Results) -> Table:
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #45613541
 def published_work(results: Results) -> Table:
     "Table 3."
-    found, theirs = groups(results, ABLATIONS), IN_DOMAIN[EARA]
+    found, theirs = groups(results, AGAINST_PLAIN), IN_DOMAIN[EARA]
     rows = [(name, system, "published", f"{value:g}") for name, system, value in _OTHERS]
     rows += [(name, f"EARA, {theirs[name].idxmax()}", "paper", f"{theirs[name].max():.4f}") for name in BEST_EARLIER]
     rows += [(name, "EARA", "ours", NOT_RUN) for name in BEST_EARLIER if all(group.set != name for group in found)]
@@ -202,9 +204,14 @@ def published_work(results: Results) -> Table:
     return Table("EARA, Table 3: beside published work", frame, note)
 
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #43797254
+def _counted(results: Results) -> list[Group]:
+    "The groups whose test pairs had their entities counted."
+    return [group for group in groups(results, AGAINST_PLAIN) if "misses" in group.first["metrics"]]
+
+
 def misses(results: Results) -> Table:
     "The overall error rates of Section 5.1."
-    found, names = groups(results, ABLATIONS), (NEITHER, EARA, BOTH)
+    found, names = _counted(results), (NEITHER, EARA, BOTH)
     theirs, ours = _theirs(ERRORS, names), _ours(found, names, "misses")
     note = "The paper does not define its error; ours is a miss by over a fifth of the scale."
     table = _table("Section 5.1: the share of pairs missed", theirs, ours, found, note)
@@ -223,32 +230,27 @@ def masking(results: Results) -> Table:
 
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #3e870e20
 def _by_arm(title: str, found: Sequence[Group], note: str) -> Table:
-    rows = [
-        [", ".join(group.place), arm, group.get(arm).text, *(group.get(arm, name).text for name in _DIAGNOSES)]
-        for group in found
-        for arm in group.cells | group.gains
-    ]
-    frame = pd.DataFrame(rows, columns=["where", "arm", "pearson", *_DIAGNOSES])
-    return Table(f"EARA, {title}", frame.replace(NOT_RUN, ""), f"{note} {_INTERVALS} {used(found)}")
-
-
-_DIAGNOSES = ("pearson with s_r", "share of s_r")
+    rows = [[", ".join(group.place), arm, group.get(arm).text] for group in found for arm in group.cells | group.gains]
+    frame = pd.DataFrame(rows, columns=["where", "arm", "Pearson's r"])
+    return Table(f"EARA, {title}", frame, f"{note} {_INTERVALS} {used(found)}")
 
 
 def readings(results: Results) -> Table:
     "Each reading of the paper, and the search."
-    return _by_arm(
-        "readings",
-        groups(results, ["eara-readings", "eara-search"]),
-        "A gain is over the plain arm with the same head.",
-    )
+    found = groups(results, ["eara-readings", "eara-search"])
+    return _by_arm("readings", found, "A gain is over the plain arm with the same head.")
 
 
 def controls(results: Results) -> Table:
-    "The best reading and its controls."
-    return _by_arm(
-        "controls", groups(results, ["eara-controls"]), "Nearness and true types are EARA less its two controls."
-    )
+    "EARA beside its controls."
+    found = [group for group in groups(results, ABLATIONS) if SHUFFLED in group.cells]
+    return _by_arm("controls", found, "Nearness and true types are EARA less its two controls.")
+
+
+def best_chance(results: Results) -> Table:
+    "The stronger forms of alignment."
+    found = groups(results, ["eara-best-chance"])
+    return _by_arm("stronger alignment", found, "A gain is over the plain arm, unless it is over shuffled entities.")
 
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #b44c8547
 def _picture(title: str, found: Sequence[Group], draw: Callable[..., None], note: str, **layout: Any) -> Picture:
@@ -268,10 +270,9 @@ def misses_by_entities(results: Results) -> Picture:
         ticks(axis, list(ENTITY_COUNTS), "entities in a sentence", "share")
         axis.set_ylim(0, min(1.05, axis.get_ylim()[1]))
 
-    found = [group for group in groups(results, ABLATIONS) if group.cells.keys() != {SPELLING}]
     note = "A miss is an error of over a fifth of the scale."
     note += " The paper's errors rise with the count, and EARA lowers them most at the right."
-    return _picture("EARA, Figures 1a and 5: misses by entity count", found, draw, note)
+    return _picture("EARA, Figures 1a and 5: misses by entity count", _counted(results), draw, note)
 
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #c519ac1c
 def _probed(results: Results, *arms: str) -> list[Group]:
@@ -337,6 +338,8 @@ def heads(results: Results) -> Picture:
         axis.axhline(0, color="black", linewidth=0.8)
         gains = {label: [group.get(f"gain from {arm}", metric) for arm in arms] for label, metric in metrics.items()}
         curves(axis, gains, joined=False)
+        if len(axis.get_legend_handles_labels()[1]) == 1:  # one network has no vote
+            axis.legend().remove()
         ticks(axis, arms, "aligned heads of the last layer", "gain in r over none")
 
     note = "In the paper heads 8 and 12, and all heads, are best; one backbone's head numbers mean nothing in another."
@@ -468,6 +471,6 @@ def learning_curves(results: Results) -> Picture:
 # %% ../../nbs/reference/study/08_paper_exhibits.ipynb #449f17d7
 EXHIBITS: dict[str, list[Callable[[Results], Table | Picture]]] = {
     "eara": [in_domain, out_of_domain, published_work, ablation, misses, masking, misses_by_entities, attention,
-             embeddings, layers, heads, readings, controls],
+             embeddings, layers, heads, readings, controls, best_chance],
     "prompts": [few_labels, set_sizes, more_labels, flipped_cases, learning_curves],
 }  # fmt: skip
