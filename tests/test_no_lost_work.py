@@ -171,7 +171,7 @@ def test_of_two_trainings_into_one_folder_one_wins(home, toy, unbroken, tmp_path
 @pytest.fixture
 def steps(monkeypatch):
     "Counts the training steps, each of which is checkpointed, and interrupts when `left` reaches zero."
-    counter, step = {"taken": 0, "left": -1}, _training._rate_at
+    counter, step = {"taken": 0, "left": -1}, _training._share_now
 
     def counted(*args):
         counter["left"] -= 1
@@ -180,7 +180,7 @@ def steps(monkeypatch):
         counter["taken"] += 1
         return step(*args)
 
-    monkeypatch.setattr(_training, "_rate_at", counted)
+    monkeypatch.setattr(_training, "_share_now", counted)
     monkeypatch.setattr(_training, "EVERY", 0)
     monkeypatch.setattr(_training, "PATIENCE", 0)
     return counter

@@ -283,5 +283,5 @@ def main_claims(results: Results) -> Picture:
     for name, claims in _CLAIMS.items():
         if found := {c.text: rows for c in claims if (rows := _deciding(c, results))}:
             panels[name] = partial(_forest, found)
-    note = "Bars are 95% intervals, which take in the luck of training and of the test pairs."
+    note = "Bars are 95% intervals, over the test pairs and over the seeds where there are several."
     return Picture("The papers' main claims", panels, note, across=1, size=(9, 4))
