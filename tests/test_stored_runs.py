@@ -14,7 +14,8 @@ from eara_nb.data._work import Cache
 from eara_nb.engine import _index, _training
 from eara_nb.engine._toys import toy_checkpoint
 from eara_nb.study import Baseline, Holdout, Study, _runner, load_result, summarise
-from eara_nb.study._catalogue import CATALOGUE, Options, build_study
+from eara_nb.study._catalogue import CATALOGUE, build_study
+from eara_nb.study._options import Options
 from eara_nb.study._runner import METHOD_VERSIONS, Probe, Run, plan, run_file
 from eara_nb.study._summaries import load_summary
 

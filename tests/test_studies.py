@@ -32,7 +32,8 @@ from eara_nb.study import (
     run_study,
     summarise,
 )
-from eara_nb.study._catalogue import CATALOGUE, GATED, Options, build_study
+from eara_nb.study._catalogue import CATALOGUE, build_study
+from eara_nb.study._options import GATED, Options
 from eara_nb.study._runner import Probe, made_from, plan, run_file
 from eara_nb.study._summaries import load_summary
 from eara_nb.study._verdicts import verdict

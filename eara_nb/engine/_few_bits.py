@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data._text import notice
-from ._forward import Encoder
+from ._forward import CPU, Encoder
 
 # %% ../../nbs/reference/engine/05_fewer_bits.ipynb #5797be52
 _BASE_WIDTH = 768  # bert-base's
@@ -27,8 +27,7 @@ def half_type(device: torch.device) -> torch.dtype | None:
 
 
 def _cpu_has(*features: str) -> bool:
-    found: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(map(found.get, features))
+    return any(map(CPU.get, features))
 
 
 def training_type(encoder: Encoder) -> torch.dtype | None:

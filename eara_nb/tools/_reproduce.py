@@ -53,7 +53,8 @@ class Materials:
 
 # %% ../../nbs/reference/tools/06_reproduce.ipynb #d0f21ced
 def _studies(names: Sequence[str], own: Materials, **how: Any) -> list["Study"]:
-    from eara_nb.study._catalogue import CATALOGUE, GatedError, Options, build_study
+    from eara_nb.study._catalogue import CATALOGUE, build_study
+    from eara_nb.study._options import GatedError, Options
 
     everything = list(names) == ["all"]
     if everything and own.data:
