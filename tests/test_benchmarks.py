@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 from notebook_cells import code_cells
-from random_text import first_word, random_pairs
 from stand_ins import standing_in
 
 from eara_nb import load_dataset, read_corpus
@@ -16,6 +16,7 @@ from eara_nb.engine._networks import texts_of
 from eara_nb.engine._toys import toy_checkpoint
 
 ROOT = Path(__file__).parents[1]
+TOY_SIZES = {"vocab_size": 3000}  # room for the words that the tokenizer learns
 pytestmark = pytest.mark.filterwarnings("ignore")  # of toys that cut their pairs short, and from the peers
 
 
@@ -52,16 +53,35 @@ def stored(name, folder=ROOT / "data/results"):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_the_race_on_a_gpu(notebook, capsys):
-    table = notebook("speed_benchmark").device_benchmark("cuda", random_pairs(1024), first_word)
+    table = notebook("speed_benchmark").device_benchmark("cuda")
     with capsys.disabled():
-        print(f"\n{table.to_string()}")
-    assert len(table) == 4
+        print(f"\n{table.to_string()}\nThe target is 2.")
+    assert len(table) == 5
 
 
 @pytest.mark.slow
 def test_the_same_race_on_the_cpu(notebook):
-    table = notebook("speed_benchmark").device_benchmark("cpu", random_pairs(16), first_word, sizes={}, rounds=1)
-    assert len(table) == 4 and table.iloc[:, 0].str.contains("×").all()
+    bench = notebook("speed_benchmark")
+    table = bench.device_benchmark("cpu", 16, dict.fromkeys(bench.SIZES, TOY_SIZES), rounds=1)
+    assert len(table) == 5 and table.iloc[:, 0].str.contains("×").all()
+
+
+@pytest.mark.slow
+def test_the_peer_really_trains_and_reads_whole_words(notebook, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    bench = notebook("speed_benchmark")
+    model, pairs = SentenceTransformer(bench.random_network(tmp_path, TOY_SIZES), device="cpu"), bench.shuffled_pairs(8)
+    sentences = bench.both(pairs)
+    assert len(set(sentences)) == 16
+    assert sum(len(model.tokenizer.tokenize(each)) for each in sentences) < 2 * len(" ".join(sentences).split())
+
+    def cosine():
+        return model.similarity_pairwise(model.encode(sentences[::2]), model.encode(sentences[1::2])).mean()
+
+    before = cosine()
+    bench.tune(model, pairs, np.zeros(8, np.float32), epochs=20)
+    assert cosine() < before - 0.001
 
 
 def test_the_manuals_table_is_the_stored_one(notebook):
