@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import getfile, unwrap
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -179,6 +179,20 @@ def changed_or_unrelated(a: str, b: str, odds: float, cosine: float) -> Relation
         return Relation("unrelated", _rounded(expit(-odds) * expit(-related)), "another subject")
     return Relation("changed", _rounded(expit(-odds) * expit(related)), differences(a, b))
 
+# %% ../../nbs/4_meaning/01_compare.ipynb #5975e84e
+_MOST_KEPT = 4096
+
+
+def _recalled(known: dict[Any, Any], compute: Callable[[list[Any]], Any], keys: Sequence[Any]) -> Any:
+    "`compute(keys)`, of which only those that are not yet `known` are computed, each once."
+    found = {key: known.get(key) for key in keys}
+    if new := [key for key, value in found.items() if value is None]:
+        found.update(zip(new, compute(new), strict=True))
+    if len(known) > _MOST_KEPT:
+        known.clear()
+    known.update(found)
+    return np.array([found[key] for key in keys])
+
 # %% ../../nbs/4_meaning/01_compare.ipynb #76cbeafb
 _RULES = "_concepts _differences _drug_forms _facts _findings _negation _pairing _spelling _stages _terms"
 
@@ -195,6 +209,7 @@ class Comparer:
     ) -> None:
         self.backbone, self.device = backbone or MEDIUM_INFERENCE_MODEL, str(choose_device(device)) if device else None
         self.head: Head = shipped_head("same")
+        self._odds, self._vectors = dict[tuple[str, str], float](), dict[str, Vectors]()
         if examples is not None:
             check_lengths(table := read_examples(examples))
             signals, same = self.signals(texts_of(table)), (table["label"] == "same").tolist()
@@ -228,10 +243,15 @@ class Comparer:
 
     def follows(self, pairs: Texts) -> Floats:
         "The network's own log-odds that each second sentence follows from its first, with no help from the rules."
-        return follows(self._network, self._checkpoint.vocabulary, pairs)
+        odds: Floats = _recalled(self._odds, partial(follows, self._network, self._checkpoint.vocabulary), pairs)
+        return odds
 
     def vectors(self, texts: Sequence[str]) -> Vectors:
         "Unit vectors of `texts`, in one spelling, with their terms explained and without the subject that all share."
+        vectors: Vectors = _recalled(self._vectors, self._embed, texts)
+        return vectors
+
+    def _embed(self, texts: Sequence[str]) -> Vectors:
         plain = [add_paraphrases(_SUBJECT.sub("", one_spelling(text[:MAX_CHARACTERS]))) for text in texts]
         return np.asarray(normalize(embed(self._sentence_model, plain, device=self.device)))
 
@@ -255,9 +275,8 @@ class Comparer:
 
     def cosines(self, pairs: Texts) -> list[float]:
         "The cosine of the `vectors` of each pair."
-        texts = list(dict.fromkeys(text for pair in pairs for text in pair))
-        vectors = dict(zip(texts, self.vectors(texts) if texts else [], strict=True))
-        return [float(vectors[a] @ vectors[b]) for a, b in pairs]
+        vectors = self.vectors([text for pair in pairs for text in pair])
+        return [float(a @ b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
 
     def _same(self, pair: tuple[str, str], texts: tuple[str, str] | None, signals: Signals) -> Relation:
         # The rules pass over symbols that they do not know, and the network over those that it cannot spell.

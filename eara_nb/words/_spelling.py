@@ -258,7 +258,7 @@ def _rewritten(text: str, rewrites: _Rewrites) -> str:
     return text
 
 
-@lru_cache(maxsize=4096)  # a model asks twice for each sentence of a chunk
+@lru_cache(maxsize=2**16)  # a model asks twice for each sentence, and `match` reads a whole collection in between
 def one_spelling(text: str, other: str = "") -> str:
     "`text` in plain lower-case words and digits. `other`, a text in that spelling, settles what is ambiguous."
     hints = stems(other)
