@@ -21,8 +21,6 @@ from eara_nb.study._summaries import load_summary
 
 ROOT = Path(__file__).parents[1]
 RESULTS, TINY, SAVED = ROOT / "data/results", ROOT / "tests/stored/study-1", ROOT / "tests/stored/results-1"
-# Only a part of these studies' runs is stored.
-UNFINISHED = ["eara-whole", "eara-controls", "eara-masking", "eara-heads", "prompts-healthver", "prompts-ebmsass"]
 SAMPLE = Holdout(load_dataset("sample").head(24))
 (SPLIT,), (CLAIMS,) = SAMPLE.splits(0), Holdout(load_dataset("sample-nli").head(24)).splits(0)
 PROBE = Probe(observe=None, measures=None)
@@ -176,7 +174,7 @@ def test_our_results_are_the_planned_runs_and_sum_up_as_stored(studies, tmp_path
     assert stored <= set().union(*planned.values())
     shutil.copytree(RESULTS / "runs", tmp_path / "runs")
     for name in studies:
-        assert name in UNFINISHED or planned[name] <= stored, name
+        assert planned[name] <= stored, name
         assert_sums_up_as_stored(studies[name], RESULTS, tmp_path)
 
 
