@@ -154,11 +154,19 @@ def test_an_answer_keeps_its_row_and_ignores_the_other_rows(hub):
     assert compare([]).empty
 
 
+def test_a_repeated_question_gets_the_same_answer_and_stays_out_of_a_pickle(hub):
+    comparer, pairs = Comparer(), [("take aspirin", "fever"), ("fever", "take aspirin")]
+    first = comparer.follows([pairs[0], *pairs]), comparer.cosines(pairs)
+    np.testing.assert_allclose(first[0], [Comparer().follows([pair])[0] for pair in [pairs[0], *pairs]], atol=1e-5)
+    assert first[0][0] != first[0][2] and comparer.follows(pairs[::-1]).tolist() == first[0][:0:-1].tolist()
+    assert comparer.cosines(pairs) == first[1] and b"aspirin" not in pickle.dumps(comparer)
+
+
 def test_copies_and_doses_load_no_network_and_a_pickle_holds_none(hub):
     comparer = Comparer()
     assert comparer([("No rash.", "No rash.")]) == [("same", 1.0, "word for word")]
     assert comparer([("Lasix 40 mg for edema.", "Lasix 80 mg for edema.")], [0.9])[0].relation == "changed"
-    assert set(vars(comparer)) == {"backbone", "device", "head"}
+    assert {name for name, value in vars(comparer).items() if value} == {"backbone", "head"}
     comparer([("The wound is dry.", "The wound looks dry.")], [0.9])
     assert "_network" in vars(comparer) and "_network" not in vars(pickle.loads(pickle.dumps(comparer)))
 
