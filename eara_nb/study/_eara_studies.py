@@ -50,7 +50,7 @@ def _searched(model: SimilarityModel, options: Options) -> Search:
 
 # %% ../../nbs/reference/study/10_eara_studies.ipynb #4287b668
 def _eara_model(options: Options, name: str, whole: bool = False, vote: bool = False) -> SimilarityModel:
-    "The `paper` recipe for the set `name`. Only at `full` may networks `vote`, and are they `whole` unasked."
+    "The `paper` recipe for the set `name`. At `full` it is always `whole`, and with `vote` it has five networks."
     settings: dict[str, Any] = {"symmetric": False} | options.by_size({"epochs": 3}, {}, {})
     if not vote or options.size != "full":
         settings["folds"] = 1
