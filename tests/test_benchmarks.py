@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from notebook_cells import code_cells
@@ -88,7 +89,7 @@ def test_the_manuals_table_is_the_stored_one(notebook):
     record, page = json.loads((ROOT / "data/results/speed.json").read_text()), (ROOT / "docs/speed.md").read_text()
     bench = notebook("speed_benchmark")
     assert bench.table(record) in page and bench.page_with(record, page) == page
-    record["races"]["fit"]["times"]["peer"]["seconds"] = [77 * record["races"]["fit"]["times"]["ours"]["seconds"][0]]
+    record["races"]["fit"]["seconds"] = {"peer": [77], "ours": [1]}
     assert "| 77.0× |" in bench.page_with(record, page)
 
 
@@ -96,8 +97,10 @@ def test_the_manuals_table_is_the_stored_one(notebook):
 def test_speed_is_measured_as_it_is_stored(notebook, toys, tmp_path):
     pairs = load_dataset("sample").query("sentence1.str.len() + sentence2.str.len() < 150").head(30)
     sentences = list(read_corpus("sample"))[:60]
+    note = pd.DataFrame({"claim": sentences[:6], "label": ["supported", "unsupported"] * 3, "source": sentences[0]})
     with standing_in(tmp_path / "hub", toys):
-        record = notebook("speed_benchmark").measure(tmp_path, pairs, pairs, texts_of(pairs), sentences, asked=5)
+        bench = notebook("speed_benchmark")
+        record = bench.measure(tmp_path, pairs, pairs, texts_of(pairs), sentences, [note], asked=5)
     assert shape_of(record) == stored("speed") and record["races"]["match"]["recall"][0] > 0.5
 
 

@@ -177,8 +177,15 @@ def test_half_precision_weights_load_as_full(toy, tmp_path):
     folder = old_upload(toy, tmp_path / "old", dtype=torch.float16)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "torch_dtype": "float16"}))
-    weights = [*load_backbone(folder).weights.values(), *load_masked_lm_head(folder).values()]
-    assert {weight.dtype for weight in weights} == {torch.float32}
+    backbone = load_backbone(folder)
+    own, shared = backbone.encoder(), backbone.encoder(shared=True)
+    assert {weight.dtype for weight in [*own.parameters(), *load_masked_lm_head(folder).values()]} == {torch.float32}
+    # An encoder that only scores keeps its table of words as small as it came, and gives the very same states.
+    rows = [pair_row(*backbone.vocabulary.split(SECONDS[:2]), backbone.vocabulary.frame, 64)]
+    with torch.no_grad():
+        assert torch.equal(encode(shared, rows).states, encode(own, rows).states)
+    assert shared.words.weight.dtype == torch.float16
+    assert load_backbone(toy).encoder(shared=True).words.weight.dtype == torch.float32
 
 
 @pytest.mark.parametrize(

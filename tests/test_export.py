@@ -177,7 +177,9 @@ def test_a_prompt_with_a_classifiers_head_is_refused_and_the_advice_works(toy, t
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_a_frozen_model_gives_back_the_checkpoints_classifier_calibrated(family, tmp_path):
     backbone, out = toy_checkpoint(tmp_path / "nli", family, classes=INFERENCE), tmp_path / "out"
-    model = PromptModel(backbone=backbone, settings={"max_length": 400}, **PLAIN).fit(CLASSED)
+    loaded("AutoModelForSequenceClassification", backbone)[0].half().float().save_pretrained(backbone)  # as DeBERTa's
+    PromptModel(backbone=backbone, settings={"max_length": 400}, **PLAIN).fit(CLASSED).save(tmp_path / "model")
+    model = load_model(tmp_path / "model")
     with pytest.warns(UserWarning, match="NOT the model"):
         record = export(model, out, CLASSED, "a test")
     (before, _), (after, tokenizer) = (loaded("AutoModelForSequenceClassification", each) for each in (backbone, out))

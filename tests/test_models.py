@@ -49,10 +49,31 @@ KINDS = {
 
 
 def fitted(kind, backbone, changes=None, pairs=PAIRS, **arguments):
-    folds = {} if kind == "default" else {"folds": 1}  # cross-fitted prompts are tested with their calibration
-    return KINDS[kind](backbone=backbone, settings=QUICK | folds | (changes or {}), verbose=False, **arguments).fit(
-        pairs
-    )
+    # A toy's tuning would lose its trial. Cross-fitted prompts are tested with their calibration.
+    settings = QUICK | ({"trial": False} if kind == "default" else {"folds": 1}) | (changes or {})
+    return KINDS[kind](backbone=backbone, settings=settings, verbose=False, **arguments).fit(pairs)
+
+
+@pytest.mark.parametrize(("verdicts", "tuned"), [([True, True], True), ([True, False], False), ([False], False)])
+def test_tuning_is_kept_only_while_it_wins(verdicts, tuned, toy, monkeypatch, capsys, tmp_path):
+    judged = []
+
+    def beats(after, before, labels):
+        judged.append(len(labels))
+        return verdicts[len(judged) - 1]
+
+    monkeypatch.setattr("eara_nb.models._bi_encoder.beats", beats)
+    SimilarityModel(NOTES, backbone=toy, settings=QUICK).fit(PAIRS).save(tmp_path)
+    model, same = load_model(tmp_path), fitted("default", toy, {} if tuned else {"epochs": 0})
+    assert judged == [6, 12][: len(verdicts)] and model.about_["tuned"] == tuned
+    assert ("Kept the tuned encoder" if tuned else "Kept the head alone") in capsys.readouterr().err
+    np.testing.assert_allclose(model.predict_interval(PAIRS, 0.5), same.predict_interval(PAIRS, 0.5), atol=1e-4)
+
+
+def test_your_own_alignment_is_never_dropped_unasked(toy):
+    model = SimilarityModel(NOTES, backbone=toy, settings=QUICK, alignment=alignment_loss, verbose=False)
+    assert model.fit(PAIRS).about_["tuned"]
+    assert not model.set_params(settings=QUICK | {"trial": True}).fit(PAIRS).about_["tuned"]
 
 
 def test_one_label_unlike_the_rest_is_learned_by_the_networks_that_see_it(toy):
@@ -164,7 +185,8 @@ def test_paper_recipe_scores_without_a_tagger(toy, tmp_path):
 
 @pytest.mark.parametrize("kind", ["default", "paper"])
 def test_held_out_sentences_are_never_retrieved(kind, toy):
-    sample, changes = load_dataset("sample").head(24), QUICK | {"neighbours": 2, "folds": 1 if kind == "paper" else 2}
+    sample = load_dataset("sample").head(24)
+    changes = QUICK | {"neighbours": 2} | ({"folds": 1} if kind == "paper" else {"trial": False})
     everything = build_index([*sample["sentence1"], *sample["sentence2"], "One.", "Two."], toy, verbose=False)
 
     def scores(corpus, exclude):

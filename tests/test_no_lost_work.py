@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from mishaps import SEEDS, finish, kill, needs_fork, start
 from sklearn.base import clone
+from stand_ins import standing_in
 
 from eara_nb import InputError, PromptModel, SimilarityModel, cross_validate, few_shot, load_dataset, load_model
 from eara_nb.data import _files
@@ -308,6 +309,18 @@ def test_checkpoints_of_the_first_release_resume_to_its_answers(name, toys, step
         expected = np.array(old["answers"])[whole]
         assert np.ptp(expected, axis=0).max() > 5e-3
         np.testing.assert_allclose(answers[whole], expected, atol=5e-4)
+
+
+def test_a_default_fit_that_began_on_the_old_backbone_ends_on_it(toys, steps, tmp_path):
+    old = {"backbone": "sentence-transformers/all-MiniLM-L12-v2"}
+    old["settings"] = {"learning_rate": 5e-5, "tuned_layers": 6, "trial": False}
+    with standing_in(tmp_path / "hub", toys):
+        released, default = SimilarityModel(verbose=False, **old), SimilarityModel(verbose=False)
+        interrupted(released, PAIRS, tmp_path / "work", steps)
+        default.fit(PAIRS, checkpoints=tmp_path / "work")
+        assert default.about_["backbone"]["name"] == old["backbone"]
+        assert np.array_equal(default.predict(PAIRS), released.fit(PAIRS).predict(PAIRS))
+        assert "L6" in default.fit(PAIRS, checkpoints=tmp_path / "new").about_["backbone"]["name"]
 
 
 def scaled_loss(factor):

@@ -61,7 +61,7 @@ def test_a_score_ignores_order_and_company(model, pairs):
 
 def test_a_tuned_model_opens_without_its_backbone(toy, tmp_path):
     backbone = shutil.copytree(toy, tmp_path / "backbone")
-    tuned = notes(backbone, epochs=1).fit(TRAIN.head(16))
+    tuned = notes(backbone, epochs=1, trial=False).fit(TRAIN.head(16))
     tuned.save(tmp_path / "model")
     shutil.rmtree(backbone)
     again = load_model(tmp_path / "model")

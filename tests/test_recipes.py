@@ -45,6 +45,7 @@ RETRIEVING = TUNING | {"neighbours": 2, "neighbours_by": "chance"}
 NOT_OURS = {"explain": "all", "align_rows": "all", "align_types": "paper"}
 NOT_THE_PAPERS = {"explain": "bridges", "align_rows": "entities", "align_types": "all"}
 BI_ENCODER = RETRIEVING | NOT_OURS | {"pooling": "cls", "concepts": False, "clashes": False, "retrieved_weight": 0.5}
+BI_ENCODER |= {"trial": False}
 CROSS_ENCODERS = RETRIEVING | NOT_THE_PAPERS | {"pooling": "mean", "head": "stock", "retrieved_score": "constant"}
 PROMPT = TUNING | NOT_THE_PAPERS | {"symmetric": False}
 SETTINGS = {

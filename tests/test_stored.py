@@ -23,13 +23,14 @@ from eara_nb.study._summaries import load_summary
 STORED = Path(__file__).parent / "stored"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
 PAIRS = [tuple(pair) for pair in ANSWERS.pop("pairs")]
-# The folders of version 3 are those of version 2, opened and saved again.
-ANSWERS |= {f"model-3-{kind}": ANSWERS[f"model-2-{kind}"] for kind in ("twin", "cross", "classes", "scores", "frozen")}
+KINDS = ("twin", "cross", "classes", "scores")
+# The later folders are those of version 2, opened and saved again.
+ANSWERS |= {f"model-{version}-{kind}": ANSWERS[f"model-2-{kind}"] for version in (3, 4) for kind in KINDS}
+ANSWERS["model-3-frozen"] = ANSWERS["model-2-frozen"]
 
 
 def test_every_version_has_its_fixtures():
-    kinds = ("twin", "cross", "classes", "scores")
-    assert set(ANSWERS) >= {f"model-{version + 1}-{kind}" for version in range(MODEL_VERSION) for kind in kinds}
+    assert set(ANSWERS) >= {f"model-{version + 1}-{kind}" for version in range(MODEL_VERSION) for kind in KINDS}
     assert set(ANSWERS) == {folder.name for folder in STORED.glob("model-*")}
     assert len(list(STORED.glob("study-*"))) >= max(RUN_VERSION, SUMMARY_VERSION)
 
@@ -41,6 +42,12 @@ def test_a_stored_model_gives_the_answers_that_it_gave(name, tmp_path):
     for model in (load_model(STORED / name), load_model(tmp_path)):
         for method, expected in ANSWERS[name].items():
             assert np.allclose(getattr(model, method)(PAIRS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["model-1-twin", "model-3-twin"])
+def test_an_old_bi_encoder_was_tuned_without_a_trial(name):
+    model = load_model(STORED / name)
+    assert model.about_["tuned"] and model.settings["trial"] is False
 
 
 def test_a_stored_model_keeps_its_reading_of_the_paper():
@@ -107,13 +114,13 @@ def check_each_field(file, load, opaque):
 OPAQUE = {"held_out", "tagger", "glossary", "files", "config"}
 
 
-@pytest.mark.parametrize("name", ["model-3-twin", "model-3-classes", "model-3-frozen", "model-3-cross"])
+@pytest.mark.parametrize("name", ["model-4-twin", "model-4-classes", "model-3-frozen", "model-4-cross"])
 def test_a_models_missing_or_mistyped_field_is_named(name, tmp_path):
     folder = shutil.copytree(STORED / name, tmp_path / "model")
     check_each_field(folder / "model.json", lambda: load_model(folder), OPAQUE)
 
 
-@pytest.mark.parametrize("name", ["model-1-twin", "model-2-frozen"])
+@pytest.mark.parametrize("name", ["model-1-twin", "model-2-frozen", "model-3-twin"])
 def test_a_damaged_old_model_is_refused_or_answers_as_it_did(name, tmp_path):
     file = shutil.copytree(STORED / name, tmp_path / "model") / "model.json"
     method, expected = next(iter(ANSWERS[name].items()))

@@ -14,6 +14,7 @@ from eara_nb.data._work import Cache
 from eara_nb.engine import _index, _training
 from eara_nb.engine._toys import toy_checkpoint
 from eara_nb.study import Baseline, Holdout, Study, _runner, load_result, summarise
+from eara_nb.study._baselines import check_up
 from eara_nb.study._catalogue import CATALOGUE, build_study
 from eara_nb.study._options import Options
 from eara_nb.study._runner import METHOD_VERSIONS, Probe, Run, plan, run_file
@@ -24,9 +25,10 @@ RESULTS, TINY, SAVED = ROOT / "data/results", ROOT / "tests/stored/study-1", ROO
 SAMPLE = Holdout(load_dataset("sample").head(24))
 (SPLIT,), (CLAIMS,) = SAMPLE.splits(0), Holdout(load_dataset("sample-nli").head(24)).splits(0)
 PROBE = Probe(observe=None, measures=None)
+OLD = {"learning_rate": 5e-5, "tuned_layers": 6, "trial": False}  # the default recipe, as it was released
 # Each run, by the key that release 0.1.0 gave it. There the default recipe stood for the tuned one too.
 RELEASED = {
-    "b40f6fe97a0a38f8": ("eara default", SimilarityModel(backbone="toy", settings={"max_length": 400}), SPLIT),
+    "b40f6fe97a0a38f8": ("eara default", SimilarityModel(backbone="toy", settings=OLD | {"max_length": 400}), SPLIT),
     "02a2d891323fee77": ("eara notes", SimilarityModel(backbone="toy", recipe="notes"), SPLIT),
     "5f1ba01a99aea4d9": ("eara paper", SimilarityModel(backbone="toy", recipe="paper"), SPLIT, {"entities": PROBE}),
     "274e968d6f845dd3": ("prompt default", PromptModel(backbone="judge"), CLAIMS),
@@ -70,8 +72,13 @@ def test_the_released_runs_are_found(released, cache):
     assert [run.file_in(released).stem for run in runs(cache).values()] == list(RELEASED)
 
 
+def test_a_released_run_does_not_stand_for_todays_default(released, cache):
+    run = Run(SimilarityModel(backbone="toy", settings={"max_length": 400}), SPLIT, cache=cache)
+    assert not run.file_in(released).exists()
+
+
 def test_a_released_run_on_texts_that_were_cut_is_made_again(released, cache, monkeypatch):
-    run = Run(SimilarityModel(backbone="toy", settings={"max_length": 8}), SPLIT, cache=cache)
+    run = Run(SimilarityModel(backbone="toy", settings=OLD | {"max_length": 8}), SPLIT, cache=cache)
     assert not run.file_in(released).exists()
     monkeypatch.setattr("eara_nb.store._runs._was_cut", lambda *arguments: False)
     assert run.file_in(released).stem == CUT  # so nothing else stood in its way
@@ -197,3 +204,11 @@ def test_a_stored_run_comes_out_the_same(studies, study, set, arm, monkeypatch):
     stored = json.loads(run_file(RESULTS, run).read_text())["test"]["prediction"]
     assert np.std(stored) > 0.02
     np.testing.assert_allclose(run.perform()["test"]["prediction"], stored, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_tuning_wins_its_trial_on_the_sample_and_gives_the_stored_check_up():
+    train, test = (load_dataset("sample", split) for split in ("train", "test"))
+    model = SimilarityModel(verbose=False).fit(train, exclude=test)
+    stored = json.loads((RESULTS / "checkup.json").read_text())["reports"]["model"]
+    assert model.about_["tuned"] and abs(check_up(model.predict)["right"] - stored["right"]) <= 2  # CPUs round apart

@@ -247,7 +247,8 @@ class Backbone:
         shape = self.shape if dropout is None else with_dropout(self.shape, dropout)
         with torch.device("meta"):  # no time is spent on random weights that would be overwritten
             encoder = new_encoder(shape)
-        encoder.load_state_dict({name: w if shared else w.clone() for name, w in self.weights.items()}, assign=True)
+        own = ((name, w.float() if w.dtype == torch.float16 else w.clone()) for name, w in self.weights.items())
+        encoder.load_state_dict(self.weights if shared else dict(own), assign=True)
         encoder.shared = shared
         return encoder.requires_grad_(not shared).eval()
 
@@ -334,6 +335,9 @@ def _packed(name: str, revision: str, seen: _Preview, model: Any, made_up: set[s
     config, body = seen.config, model.base_model
     _check_weights(name, model, body, made_up)
     weights = _rename(body.state_dict(), config)
+    # The table of words is half of DeBERTa, and is only looked up in. If it came in 16 bits, it can stay in them.
+    if all(torch.equal(part.half().float(), part) for part in weights["words.weight"].split(1024)):
+        weights["words.weight"] = weights["words.weight"].half()
     shape, family = _architecture(weights, config), config.model_type
     frame = replace(seen.frame, second_segment=seen.frame.second_segment if shape.segments > 1 else 0)
     has_pooler = getattr(body, "pooler", None) is not None and not any("pooler." in key for key in made_up)

@@ -259,7 +259,12 @@ class _Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if _ON_AMD and self.in_features >= _WIDE and _scoring_floats(x):
-            return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], ""))
+            # oneDNN compiles a kernel for each number of rows, and keeps half a megabyte of it, so few may occur.
+            rows = x.flatten(0, -2)
+            step = max(16, 2 ** (len(rows).bit_length() - 5))
+            padded = F.pad(rows, (0, 0, 0, spare)) if (spare := -len(rows) % step) else rows
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(padded, self.weight, self.bias, "none", [], "")
+            return product[: len(rows)].view(*x.shape[:-1], self.out_features)
         return super().forward(x)
 
 
@@ -395,7 +400,7 @@ class Encoder(nn.Module):
         return self.through(range(len(self.layers)), self.embedded(batches), batches, logits_at, focus_only, watch)
 
     def embedded(self, batches: Sequence[Batch]) -> Tensor:
-        x = self.words(torch.cat([b.ids for b in batches]))
+        x = self.words(torch.cat([b.ids for b in batches])).float()
         if self.positions is not None:
             x = x + self.positions(torch.cat([b.positions for b in batches]))
         if self.segments is not None:

@@ -28,6 +28,7 @@ from ..models._bi_encoder import BiEncoder
 from ..models._matching import Sentence, Side, facts_of, read_sentence, spellings_of, vectors_of
 from ..models._recipe import Fitted
 from ..words._concepts import default_concept_table
+from ..words._facts import Facts
 
 # %% ../../nbs/4_meaning/10_pair_search.ipynb #8947802d
 class _Encoding(NamedTuple):
@@ -56,7 +57,7 @@ class _Encodings:
     "The word vectors of every sentence that `network` has encoded."
 
     def __init__(self, network: BiEncoder) -> None:
-        self.network, self.known = network, dict[int, _Encoding]()
+        self.network, self.known, self.facts = network, dict[int, _Encoding](), dict[str, Facts]()
         self.keys, device = {"": 0}, network.encoder.device  # the number of each word's spelling and concept's name
         self.words = _Table(network.encoder.shape.width + 4, device)  # a meaning, its share, and three numbers
         self.spellings = _Table(spellings_of([""]).shape[1], device)
@@ -70,7 +71,9 @@ class _Encodings:
 
     def _add(self, new: Sequence[Pieces]) -> None:
         network, stored = self.network, len(self.keys)
-        read = [read_sentence(pieces, network.concept_table, network.frame, network.max_length) for pieces in new]
+        read = [
+            read_sentence(each, network.concept_table, network.frame, network.max_length, self.facts) for each in new
+        ]
         encoded = encode(network.encoder, [row for each in read for row in each.rows])
         (wholes, meanings), numbers = vectors_of(encoded, read, encoded.starts), list[tuple[float, ...]]()
         for pieces, each, whole in zip(new, read, wholes, strict=True):

@@ -9,6 +9,7 @@ __all__ = ['DEFAULT', 'NOTES', 'compare', 'BiEncoder', 'features_of', 'BiEncoder
 # %% ../../nbs/3_models/05_bi_encoder.ipynb #91a7b264
 import copy
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -27,6 +28,7 @@ from ..data._text import notice
 from ..data._work import Cache
 from ..eara._matrix import CODES, FIRST_ENTITY
 from ..eara._objective import eara_loss
+from ..engine._embeddings import SENTENCE_MODEL
 from ..engine._forward import AttentionHook, Encoded, Encoder, by_length, encode
 from eara_nb.engine._jobs import (
     Arguments,
@@ -43,9 +45,9 @@ from ..engine._labels import Scores, check_coded_classes, label_scale
 from ..engine._neighbours import Retrieving, retrieve
 from ..engine._networks import Network, Pair, Reader, Texts, correlation, outputs_of, texts_of
 from ..engine._tokens import Pieces, Row, Vocabulary
-from ..engine._training import Task
+from ..engine._training import History, Task
 from ._findings import Seen, Terms, Tied, tied_words, trace
-from ._held_out import copies_to_average, parts_of
+from ._held_out import beats, copies_to_average, parts_of
 from eara_nb.models._matching import (
     MOST_PIECES,
     Sentence,
@@ -58,7 +60,7 @@ from eara_nb.models._matching import (
     read_sentence,
     sides_of,
 )
-from ._recipe import SIMILARITY_MODEL, Fitted, Prediction, Recipe, described, judged, retrieval_of
+from ._recipe import Fitted, Prediction, Recipe, described, judged, retrieval_of
 from ._ridge import Block, fit_ridge, scaled
 from ..store._models import About, Retrieval, Saved
 from ..words._concepts import ConceptTable, default_concept_table
@@ -267,13 +269,14 @@ class BiEncoderSettings(Retrieving):
     concepts: bool = True  # with alignment, two names of one concept match in full
     clashes: bool = True  # mind a clash of dose, side, negation and the like
     retrieved_weight: NonNegativeFloat = 1.0  # in the loss
+    trial: bool = True  # keep the tuning only if held-out pairs show that it helps
 
 
 _SETTINGS = BiEncoderSettings(
     epochs=2,
     batch_size=8,
-    learning_rate=5e-5,
-    tuned_layers=6,
+    learning_rate=1e-4,
+    tuned_layers=3,
     dropout=0.0,
     align_weight=0.1,
     align_temperature=0.25,
@@ -287,7 +290,9 @@ _SETTINGS = BiEncoderSettings(
 
 def _plan_for(given: Arguments, settings: BiEncoderSettings, labels: Scores) -> Plan[BiEncoderSettings]:
     given = replace(given, paraphrases=True) if given.paraphrases is None else given
-    return Plan(given, settings, labels, given.backbone or SIMILARITY_MODEL)
+    if callable(given.alignment) and "trial" not in (given.settings or {}):
+        settings = replace(settings, trial=False)
+    return Plan(given, settings, labels, given.backbone or SENTENCE_MODEL)
 
 
 def plan(given: Arguments, settings: BiEncoderSettings, pairs: pd.DataFrame) -> Plan[BiEncoderSettings]:
@@ -343,6 +348,31 @@ def _task(
     words = network.words([*pairs, *chain.from_iterable(retrieved)])
     return Task(len(pairs), loss, words, validate if len(job.held) else None)
 
+# %% ../../nbs/3_models/05_bi_encoder.ipynb #ca3ae917
+def _tune(
+    job: Job[BiEncoderSettings],
+    network: BiEncoder,
+    pairs: list[Pair],
+    retrieved: list[list[Pair]],
+    untouched: Floats,
+    gold: Floats,
+) -> tuple[Floats | None, list[History]]:
+    "Tune `network`, and give each pair's held-out features. If the trial fails there are none, and nothing has moved."
+    parts = parts_of(job.pairs, job.settings.folds, job.arguments.seed)
+    features, history, tried = untouched.copy(), [], []
+    for fold, tuned in enumerate(copies_to_average(network, len(parts))):
+        rows, unseen = parts[fold]
+        with seeded_fold(job, fold):
+            own, theirs = [pairs[i] for i in rows], [retrieved[i] for i in rows]
+            history.append(train_fold(job, tuned, _task(job, tuned, own, theirs, untouched[rows], gold[rows]), fold))
+        features[unseen] = features_of(tuned, [pairs[i] for i in unseen], job.cache)
+        tried += unseen
+        if job.settings.trial:
+            after, before = (tuned.fit_head(each[tried], gold[tried]) for each in (features, untouched))
+            if not beats(after, before, gold[tried]):
+                return None, history
+    return features, history
+
 # %% ../../nbs/3_models/05_bi_encoder.ipynb #4afc6270
 @dataclass(frozen=True, kw_only=True)
 class BiEncoderAbout(About):
@@ -351,6 +381,11 @@ class BiEncoderAbout(About):
     line: tuple[FiniteFloat, FiniteFloat]  # the slope and intercept from the network's output to a score
     corpus: Retrieval | None
     concept_table: str  # its hash
+    tuned: bool = False  # else the encoder is the backbone's own
+
+
+_KEPT = "Kept the tuned encoder: it beat the head alone on held-out pairs."
+_DROPPED = "Kept the head alone: tuning the encoder did not clearly beat it on held-out pairs."
 
 
 def fit(job: Job[BiEncoderSettings]) -> "FittedBiEncoder":
@@ -358,24 +393,16 @@ def fit(job: Job[BiEncoderSettings]) -> "FittedBiEncoder":
     check_coded_classes(job.pairs, job.settings.scale, chosen=True)
     check_job(job, network := _pretrained(job))
     retrieved, index = retrieve(job)
-    labels, pairs, history = numeric_labels(job.pairs), job.read(network, texts_of(job.pairs)), []
+    labels, pairs = numeric_labels(job.pairs), job.read(network, texts_of(job.pairs))
     mean, spread, network.frozen = float(labels.mean()), float(labels.std()), frozen_layers(job)
     gold, untouched = (labels - mean) / spread, features_of(network, pairs, job.cache)
-    features = untouched.copy()
-    if job.settings.tunes:
-        parts = parts_of(job.pairs, job.settings.folds, job.arguments.seed)
-        for fold, tuned in enumerate(copies_to_average(network, len(parts))):
-            rows, unseen = parts[fold]
-            with seeded_fold(job, fold):
-                own, theirs = [pairs[i] for i in rows], [retrieved[i] for i in rows]
-                history.append(
-                    train_fold(job, tuned, _task(job, tuned, own, theirs, untouched[rows], gold[rows]), fold)
-                )
-            features[unseen] = features_of(tuned, [pairs[i] for i in unseen], job.cache)
-    held_out = spread * network.fit_head(features, gold) + mean
+    features, history = _tune(job, network, pairs, retrieved, untouched, gold) if job.settings.tunes else (None, [])
+    if history and job.settings.trial and job.arguments.verbose:
+        print(_DROPPED if features is None else _KEPT, file=sys.stderr)
+    held_out = spread * network.fit_head(untouched if features is None else features, gold) + mean
     scores = Scores(label_scale(job.pairs, job.settings.scale), baseline=job.backbone.name)
     learned = judged(scores, labels, held_out) | {"history": history, "corpus": retrieval_of(index)}
-    return _fitted(job, network, (spread, mean), learned)
+    return _fitted(job, network, (spread, mean), learned | {"tuned": features is not None})
 
 
 def _fitted(
@@ -386,7 +413,7 @@ def _fitted(
 
 # %% ../../nbs/3_models/05_bi_encoder.ipynb #7692ea66
 def untrained(given: Arguments, settings: BiEncoderSettings, cache: Cache | None) -> "FittedBiEncoder":
-    labels = Scores((0.0, 1.0), baseline=str(given.backbone or SIMILARITY_MODEL), calibrated=False)
+    labels = Scores((0.0, 1.0), baseline=str(given.backbone or SENTENCE_MODEL), calibrated=False)
     network = _pretrained(job := start_job(_plan_for(given, settings, labels))).eval()
     notice(
         "This model is untrained. Its scores, from 0 to 1, rank pairs but are uncalibrated. "

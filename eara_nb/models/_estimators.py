@@ -164,8 +164,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         held = None if validation is None else as_pairs(validation, labelled=True)
         plan, unseen = recipe.plan(given, settings, pairs), _sentences(exclude)
         with nullcontext() if checkpoints is None else working_in(checkpoints) as work:
-            if work:
-                migrate_work(work, plan)
+            plan = migrate_work(work, plan) if work else plan
             self.result_ = recipe.fit(start_job(plan, pairs, held, unseen, work, cache))
         return self
 

@@ -71,8 +71,10 @@ class Sentence(NamedTuple):
     facts: Facts
 
 
-def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max_length: int) -> Sentence:
-    "The words and facts of a text, which the encoder will read `max_length` tokens at a time."
+def read_sentence(
+    pieces: Pieces, concept_table: ConceptTable, frame: Frame, max_length: int, facts: dict[str, Facts] | None = None
+) -> Sentence:
+    "The words and facts of a text, read `max_length` tokens at a time. `facts` keeps those for its other wordings."
     kept, rows, numbers = in_windows(pieces, frame, max_length)
     words = concept_table(kept.text[: kept.offsets[-1][1]] if kept.ids else "", shorthand=True)
     marks = mark_tokens(kept.offsets, ((word.start, word.end, number) for number, word in enumerate(words, 1)))
@@ -81,6 +83,9 @@ def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max
     named = [kind >= FIRST_ENTITY and kind != CODES["predicate"] for kind in types.values()]
     ends = [0, *(end for _, end in kept.offsets)]
     own_text = "".join(kept.text[ends[i] : ends[i + 1]] for i, added in enumerate(kept.paraphrases) if not added)
+    facts = {} if facts is None else facts
+    if own_text not in facts:  # in the writer's own words, and not in our paraphrases
+        facts[own_text] = read_facts(one_spelling(own_text), concept_table)
     owners: list[int] = []
     for window in numbers:
         owners += [0] * len(frame.start) + [place[marks[i]] for i in window] + [0] * len(frame.end)
@@ -92,7 +97,7 @@ def read_sentence(pieces: Pieces, concept_table: ConceptTable, frame: Frame, max
         list(types.values()),
         [word.concept for word in words],
         own_text,
-        read_facts(one_spelling(own_text), concept_table),  # in the writer's own words, and not in our paraphrases
+        facts[own_text],
     )
 
 # %% ../../nbs/3_models/01_word_matching.ipynb #a9407699

@@ -107,7 +107,7 @@ class About:
         return dict(json.loads(json.dumps(asdict(self))))
 
 # %% ../../nbs/reference/store/01_models.ipynb #97b44966
-MODEL_VERSION = 3
+MODEL_VERSION = 4
 
 
 class Part(NamedTuple):

@@ -26,7 +26,7 @@ from ..data._work import Cache
 from ..engine._backbones import load_backbone
 from ..engine._jobs import Plan
 from ..engine._tokens import room_in
-from ._migrations import old_settings
+from ._migrations import old_settings, with_old_defaults
 from ..words._glossary import Glossary, default_glossary
 
 # %% ../../nbs/reference/store/04_runs.ipynb #8d9fb73f
@@ -92,7 +92,7 @@ def read_run(file: Path) -> RunRecord:
     return cast(RunRecord, read_record(file, "run", RUN_VERSION, RunRecord))
 
 # %% ../../nbs/reference/store/04_runs.ipynb #9bba27ed
-_LEARNED = ("data", "labels", "history", "held_out", "line", "weights", "bias", "shift")
+_LEARNED = ("data", "labels", "history", "held_out", "tuned", "line", "weights", "bias", "shift")
 
 
 def describe(about: Mapping[str, Any]) -> dict[str, Any]:
@@ -294,6 +294,8 @@ def released_run(
         return None
     is_bi_encoder = plan and plan.arguments.method == "eara" and plan.arguments.recipe in ("default", "notes")
     version = 2 if is_bi_encoder and not inner else 1
+    if plan and is_bi_encoder and (inner or not plan.settings.tunes):  # the defaults of tuning played no part
+        plan = replace(plan, settings=with_old_defaults(plan).settings)
     if plan and inner:
         made["model"] = [_old_model(inner, given, plan, cache), 2]
     elif plan:

@@ -36,7 +36,6 @@ from ..engine._labels import Scores, label_of, majority
 from ..engine._networks import texts_of
 from ..models._estimators import Model, SimilarityModel, result_of
 from ..models._evaluation import at_hand, untrained_scores
-from ..models._recipe import SIMILARITY_MODEL
 
 # %% ../../nbs/reference/study/02_baselines.ipynb #1c419bff
 def _sentences(*tables: pd.DataFrame) -> list[str]:
@@ -101,7 +100,7 @@ class Baseline(BaseEstimator):  # type: ignore[misc]
         "The backbone that it reads, if any."
         if self.kind in ("majority", "spelling cosine", "length ratio"):
             return None
-        return self.backbone or (SIMILARITY_MODEL if self.kind == "untrained" else SENTENCE_MODEL)
+        return self.backbone or SENTENCE_MODEL
 
     def untrained(self) -> SimilarityModel | None:
         "The model that it stands for, if any."

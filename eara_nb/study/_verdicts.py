@@ -272,6 +272,7 @@ def _forest(claims: Mapping[str, list[_Finding]], axis: Axes) -> None:
             theirs[line] = claimed or 0
             names.append(", ".join(place))
     forest(axis, ours, theirs)
+    axis.set_xlabel("effect on Pearson's r")
     for label in axis.set_yticklabels(names):
         label.set_fontweight("bold" if label.get_text() in claims else "normal")
     axis.legend(loc="lower right", bbox_to_anchor=(1.25, 1), ncols=2, frameon=False, borderpad=0)

@@ -51,7 +51,7 @@ def _pad_id(vocabulary: Vocabulary) -> int:
 # %% ../../nbs/reference/tools/11_export.ipynb #6f4c103d
 def _their_weights(encoder: Encoder, family: str, pad: int) -> dict[str, Tensor]:
     "`encoder`'s weights under the names of transformers' base model."
-    ours, names = {name: weight.cpu() for name, weight in encoder.state_dict().items()}, FAMILIES[family]
+    ours, names = {name: weight.cpu().float() for name, weight in encoder.state_dict().items()}, FAMILIES[family]
     theirs = {"embeddings.word_embeddings.weight": ours["words.weight"]}
     if encoder.shape.span:
         theirs["encoder.rel_embeddings.weight"] = ours["distance_vectors.weight"]

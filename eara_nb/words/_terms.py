@@ -264,6 +264,8 @@ class Glossed:
 
 def bridges(own: Glossed, other: Glossed) -> list[Insertion]:
     "What `other` spells out of `own`'s abbreviations, and those of `own`'s insertions that bring it closer to `other`."
+    if not (own.offers or own.capitals):  # as in most sentences, and `match` asks of each many times
+        return []
     kept = [
         Insertion(*hit.span(), run, "the other sentence")
         for hit in own.capitals
