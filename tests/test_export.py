@@ -104,8 +104,8 @@ def test_casing_and_the_limit_travel(toy, tmp_path):
 
 @one_family_first
 def test_bi_encoder_gives_its_cosine_as_a_sentence_transformer(family, toys, tmp_path):
-    model = SimilarityModel(backbone=toys[family], retrieval=False, settings=QUICK, **PLAIN).fit(SCORED)
-    record = export(model, tmp_path, SCORED, "a test")
+    model = SimilarityModel(backbone=toys[family], retrieval=False, settings=QUICK | {"trial": False}, **PLAIN)
+    record = export(model.fit(SCORED), tmp_path, SCORED, "a test")
     loaded("AutoModel", tmp_path)
     theirs = SentenceTransformer(str(tmp_path))
     a, b = (theirs.encode(list(side)) for side in zip(*TEXTS, strict=True))

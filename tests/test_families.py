@@ -122,7 +122,7 @@ def test_alignment_gets_attention_before_dropout_and_reaches_its_layer_alone(toy
 
 
 def fitted(backbone, recipe="paper", alignment=True, retrieval=False, **changes):
-    chosen = {"steps": 2, "folds": 1 if recipe == "paper" else 2, "max_length": 400} | changes
+    chosen = {"steps": 2, "max_length": 400} | ({"folds": 1} if recipe == "paper" else {"trial": False}) | changes
     options = {"alignment": alignment, "retrieval": retrieval, "paraphrases": False, "verbose": False}
     return SimilarityModel(backbone=str(backbone), recipe=recipe, settings=chosen, **options).fit(SCORED)
 

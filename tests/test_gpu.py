@@ -26,7 +26,7 @@ def untrained(kind, backbone, device, **settings):
     one_network = {"folds": 1, "symmetric": False}
     if kind == "prompt":
         return PromptModel(recipe="tuned", paraphrases=False, settings=settings | one_network, **common)
-    own = one_network if kind == "paper" else {"learning_rate": 1e-4}  # the bi-encoder's copies are averaged
+    own = one_network if kind == "paper" else {"learning_rate": 1e-4, "trial": False}  # its copies are averaged
     return SimilarityModel(
         ["No fever."], recipe=kind, retrieval=False, paraphrases=False, settings=settings | own, **common
     )

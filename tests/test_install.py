@@ -107,7 +107,7 @@ def test_the_papers_chapters_run_on_the_installed_package_alone(home, tmp_path):
 @pytest.mark.parametrize(
     ("family", "model"),
     [
-        ("mpnet", SimilarityModel(settings={"epochs": 1})),
+        ("mpnet", SimilarityModel(settings={"epochs": 1, "trial": False})),
         ("bert", SimilarityModel(recipe="paper", retrieval=False, settings={"epochs": 1, "folds": 2})),
         ("roberta", PromptModel(recipe="tuned", settings={"epochs": 1})),
     ],
