@@ -90,7 +90,7 @@ def test_a_cancelled_upload_or_a_failed_install_stops_it(uploads, pip):
 def test_run_all_goes_on_after_a_disconnection(sample, uploads, toys, tmp_path, monkeypatch):
     def step(*args, **kwargs):
         steps.append(1)
-        if len(steps) == 5:
+        if len(steps) == 3:  # within the first fold, after which the trial may end the fit
             raise ConnectionError
         return real_step(*args, **kwargs)
 
